@@ -1,4 +1,4 @@
-"""By default the suite runs on eight virtual CPU devices and the emulator, whatever the machine has."""
+"""By default the suite runs on eight virtual CPU devices, whatever the machine has."""
 
 import gc
 import os
@@ -11,7 +11,8 @@ ON_SEVERAL_BACKENDS = {
     "test_watchdog.py": ("jax", "tensorflow"),
     "test_exact_property.py": ("jax", "tensorflow", "torch"),
     "test_job.py": ("jax", "torch"),
-    "test_kernels.py": ("jax", "torch"),
+    "test_kernels.py": ("jax", "tensorflow", "torch"),
+    "test_kernel_choice.py": ("jax", "tensorflow", "torch"),
     "test_recurrent_benchmark.py": ("jax", "torch"),
 }
 """Any other file is for the backend that its folder names, or else for JAX."""
@@ -29,7 +30,8 @@ def pytest_configure(config):
     gc.set_threshold(100_000)  # with the frameworks loaded, collecting is a good part of the suite's time
     cache = tempfile.TemporaryDirectory(prefix="surefit-tests-")
     config.add_cleanup(cache.cleanup)
-    os.environ.pop("SUREFIT_EMULATE_KERNELS", None)
+    for name in ("SUREFIT_EMULATE_KERNELS", "SUREFIT_KERNELS"):
+        os.environ.pop(name, None)
     os.environ.update(
         KERAS_BACKEND=config.getoption("backend"),
         JAX_DEFAULT_MATMUL_PRECISION="highest",
@@ -76,7 +78,13 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def kernels(monkeypatch):
-    """Layers are fused: on a GPU as always, and on the CPU through the emulator."""
+    """Layers take the kernels of the device that they run on, untimed."""
+    monkeypatch.setenv("SUREFIT_KERNELS", "always")
+
+
+@pytest.fixture
+def gpu_kernels(unproven_kernels, monkeypatch):
+    """Layers take the GPU's kernels: with no GPU, in the emulator."""
     monkeypatch.setenv("SUREFIT_EMULATE_KERNELS", "1")
 
 

@@ -6,30 +6,31 @@ import functools
 import keras
 import numpy as np
 from keras.layers import GRU, LSTM, SimpleRNN
-from support import ON_JAX, assert_same, gpu_count, normal, surefit_on
+from support import assert_same, gpu_count, normal, surefit_on
 
-from surefit.rnn import stock
-from surefit.rnn.supply import KernelSupply
+from surefit.rnn import supply
+from surefit.rnn.gpu_plan import gpu_plans
 
 FEATURES = 3
 KINDS = {"simple": SimpleRNN, "gru": GRU, "gru_reset_before": functools.partial(GRU, reset_after=False), "lstm": LSTM}
 TOLERANCES = {"float32": 1e-5, "mixed_float16": 1e-2, "mixed_bfloat16": 8e-2}  # most of the last two is stock's
 
 
-def plan_for(card, monkeypatch):
-    """Layers get the layout that they would on `card`, or on a GPU the nearest that it has, fast or not."""
-    own_limits = KernelSupply.limits
+def plan_for(card, monkeypatch, choice=0):
+    """Layers get one of the layouts that they would on `card`, or on a GPU the nearest that it has."""
 
-    def limits(supply, place):
-        own = own_limits(supply, place)
-        if not gpu_count():
-            return card
-        least = {name: min(getattr(own, name), getattr(card, name)) for name in ("multiprocessors", "shared_bytes")}
-        clusters = tuple((size, min(count, dict(own.clusters).get(size, 0))) for size, count in card.clusters)
-        return dataclasses.replace(own, **least, clusters=tuple(cluster for cluster in clusters if cluster[1]))
+    def plans(recurrence, limits):
+        nearest = card
+        if gpu_count():
+            least = {
+                name: min(getattr(limits, name), getattr(card, name)) for name in ("multiprocessors", "shared_bytes")
+            }
+            clusters = [(size, min(count, dict(limits.clusters).get(size, 0))) for size, count in card.clusters]
+            nearest = dataclasses.replace(limits, **least, clusters=tuple(one for one in clusters if one[1]))
+        found = gpu_plans(recurrence, nearest)
+        return [found[choice % len(found)]]
 
-    monkeypatch.setattr(KernelSupply, "limits", limits)
-    monkeypatch.setattr(stock, "is_faster", lambda *_: False)
+    monkeypatch.setattr(supply, "gpu_plans", plans)
 
 
 class KeepGradients(keras.optimizers.Optimizer):
@@ -49,9 +50,9 @@ class Harness(keras.Model):
         self.built = True
 
     def call(self, mask, training=False):
-        starts = [start.value for start in self.starts] or None
+        starts = [start * 1 for start in self.starts] or None
         mask = mask if mask.ndim == 2 else None
-        outputs = self.layer(self.sequences.value, initial_state=starts, mask=mask, training=training)
+        outputs = self.layer(self.sequences * 1, initial_state=starts, mask=mask, training=training)
         return [keras.ops.cast(output, "float32") for output in keras.tree.flatten(outputs)]
 
 
@@ -83,10 +84,13 @@ def assert_matches_generic_loop(make_layer, devices=1, rows=3, steps=7, states=(
         return outputs_and_gradients(make_layer(recurrent), rows, steps, states, mask)
 
     expected = compute(use_cudnn=False)
-    with surefit_on(devices if ON_JAX else 1) as report:
+    with surefit_on(1 if keras.backend.backend() == "torch" else devices) as report:
         actual = compute()
     assert set(report.paths) == {"fused"}, report["findings"]
-    assert set(report.codes) <= {"stock-lstm-reverses-output"}
+    assert set(report.codes) <= {
+        "stock-lstm-reverses-output",
+        "layer-runs-whole",
+    }  # the harness does, and not its layer
     assert_same(actual, expected, tolerance)
     return report
 

@@ -68,7 +68,14 @@ def test_a_failure_is_an_error_that_names_it(with_driver, code, message):
 
 def test_a_kernel_loaded_for_other_gpus_does_not_replace_the_first(with_driver):
     result = with_driver("""
-from surefit.cuda.jax_launch import register
-print(len({register(Gpus(ordinals), IMAGE, "f", Group(32, 0)) for ordinals in ([0, 1], [0], [0])}))
+from surefit.rnn.gpu_plan import Recurrence, gpu_plans
+plan = gpu_plans(Recurrence("gru", 8), Gpus([0]).limits)[0]
+print(len({plan.load(Gpus(ordinals), IMAGE, "f").name for ordinals in ([0, 1], [0], [0])}))
 """)
     assert result.stdout == "2\n", result.stderr
+
+
+def test_the_driver_tells_where_the_self_tests_process_would_find_no_room(with_driver):
+    result = with_driver("print(*(Gpus([ordinal]).why_no_second_process() for ordinal in range(3)), sep='\\n')")
+    reasons = ["None", "the GPU admits only one process", "only 300 MiB of the GPU's memory is free"]
+    assert result.stdout.splitlines() == reasons, result.stderr

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from surefit.cuda.device import Group, KernelError, Link
+from surefit.bridges.arguments import KernelError
+from surefit.cuda.device import Group, Link
 from surefit.cuda.emulator import Emulator
 
 THREADS, BLOCKS, GROUPS = 64, 2, 2

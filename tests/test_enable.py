@@ -77,7 +77,7 @@ def test_a_moved_hook_turns_off_only_its_feature(monkeypatch, unproven_kernels, 
 
 
 def test_a_fault_in_surefits_own_start_costs_no_run(monkeypatch):
-    monkeypatch.setattr("surefit.runtime.jax.engine.cache_folder", lambda _: 1 / 0)
+    monkeypatch.setattr("surefit.rnn.fusing.cache_folder", lambda _: 1 / 0)
     with surefit_on(3) as report:
         history, _ = trained(small_model(), X, Y, batch_size=32)
     assert (report.codes, len(history["loss"])) == (["internal-error"], 1)

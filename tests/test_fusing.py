@@ -4,6 +4,7 @@ import ctypes
 import operator
 import signal
 import sys
+import types
 from functools import partial
 
 import jax
@@ -14,14 +15,15 @@ from gpus import RTX_3090
 from jax.experimental import rnn as jax_rnn
 from keras.layers import GRU, LSTM, Bidirectional, Dense
 from models import trained
-from support import assert_exact, assert_same, normal, surefit_on
+from support import assert_exact, assert_same, gpu_count, normal, surefit_on
 
-from surefit.cache import Cache
-from surefit.cuda import jax_launch, xla_ffi
+from surefit.bridges import jax_launch, xla_ffi
 from surefit.protocol.journal import Journal
-from surefit.rnn import stock
-from surefit.rnn.fusing import Fusing, StepScope
-from surefit.rnn.supply import KernelSupply
+from surefit.protocol.settings import Settings
+from surefit.rnn import jax_op, stock, trials
+from surefit.rnn.fusing import Fusing
+from surefit.rnn.recurrence import Recurrence
+from surefit.rnn.scope import StepScope
 
 pytestmark = [pytest.mark.gpu_too, pytest.mark.usefixtures("unproven_kernels")]
 
@@ -67,19 +69,40 @@ def test_a_stateful_layer_carries_its_state_between_batches():
     assert assert_exact(work).paths == ["fused", "fused"]
 
 
-def test_both_directions_are_one_launch(monkeypatch):
-    grids, execute = [], jax_launch._launchers
+@pytest.fixture
+def launches(monkeypatch):
+    """For each launch that is traced, the shapes of what it writes."""
+    written, launch = [], jax_launch.launch
 
-    class Counting(dict):
-        def __missing__(self, key):
-            return lambda grid, *rest: (grids.append(grid), execute[key](grid, *rest))
+    def recording(*given):
+        made = launch(*given)
+        written.append([result.shape for result in made])
+        return made
 
-        __setitem__ = execute.__setitem__
+    monkeypatch.setattr(jax_launch, "launch", recording)
+    return written
 
-    monkeypatch.setattr(jax_launch, "_launchers", Counting())
+
+def test_both_directions_are_one_launch_and_inference_saves_nothing(launches):
     with surefit_on(1):
-        model_of(Bidirectional(GRU(17))).predict_on_batch(X)
-    assert grids == [2 * 11]
+        model_of(Bidirectional(GRU(17))).test_on_batch(X, Y)
+    assert launches == [[(11, 17)] * 2]
+
+
+@pytest.mark.skipif(gpu_count() > 0, reason="there XLA drops what isn't needed")
+def test_only_the_gradients_that_are_needed_are_computed(launches):
+    with surefit_on(1):
+        model_of(GRU(17, return_sequences=True), GRU(5, trainable=False)).train_on_batch(X, Y)
+    frozen, first = launches[-2:]
+    assert frozen == [(11, 4, 17), (11, 5)]
+    assert first == [(3, 51), (51,), (17, 51), (17,), (11, 17)]
+
+
+def test_another_hosts_devices_are_no_part_of_the_place():
+    def gpu(process, ordinal):
+        return types.SimpleNamespace(platform="gpu", process_index=process, local_hardware_id=ordinal)
+
+    assert jax_op.place([gpu(1, None), gpu(1, None), gpu(0, 2), gpu(0, 3)]).ordinals == (2, 3)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +115,7 @@ def test_both_directions_are_one_launch(monkeypatch):
         (lambda: Doubled(4), "Doubled with GRUCell"),
     ],
 )
-def test_any_other_layer_runs_as_stock_and_is_named(make_layer, reason):
+def test_any_other_layer_runs_as_stock_and_is_named(make_layer, reason, gpu_kernels):
     model = model_of(make_layer())
     expected = model.predict_on_batch(X)
     with surefit_on(1) as report:
@@ -167,7 +190,7 @@ class Looping(keras.Sequential):
         return jax.tree.map(lambda log: log[-1], logs), state
 
 
-def test_a_cooperative_launch_inside_a_loop_on_an_uneven_batch(monkeypatch):
+def test_a_cooperative_launch_inside_a_loop_on_an_uneven_batch(gpu_kernels, monkeypatch):
     """Its counters must be zero at every turn of the loop."""
     plan_for(RTX_3090, monkeypatch)
 
@@ -184,12 +207,12 @@ def test_a_cooperative_launch_inside_a_loop_on_an_uneven_batch(monkeypatch):
 @pytest.mark.parametrize("kind", [GRU, LSTM])
 def test_xla_plans_no_more_memory_than_for_the_generic_loop_and_linear_in_the_steps(kind):
     layer, journal = kind(16, return_sequences=True, recurrent_initializer="zeros"), Journal(None, [])
-    layer.build((None, None, 3))
-    fusing = Fusing(KernelSupply(Cache(None, journal), journal), journal)
+    model = keras.Sequential([keras.Input((None, 3)), layer])
+    fusing = Fusing(Settings(), journal)
 
     def scratch_bytes(steps, stock_because):
         def loss(weights, x):
-            with fusing.during(StepScope(layer, jax.devices()[:1], None, stock_because)):
+            with fusing.during(StepScope(model, "train", jax.devices()[:1], stock_because)):
                 return (layer.stateless_call(weights, others, x)[0] ** 2).sum()
 
         weights, others = (
@@ -206,26 +229,20 @@ def test_xla_plans_no_more_memory_than_for_the_generic_loop_and_linear_in_the_st
     assert long <= min(10.5 * short, 0.9 * generic)
 
 
-def test_inference_saves_nothing(monkeypatch):
-    written, launch = [], jax_launch.launch
-    monkeypatch.setattr(jax_launch, "launch", lambda *given: written.append(made := launch(*given)) or made)
-    with surefit_on(1):
-        model_of(GRU(17)).test_on_batch(X, Y)
-    assert [[result.shape for result in made] for made in written] == [[(11, 17)]]
-
-
-@pytest.mark.parametrize(
-    ("options", "path"),
-    [({}, "stock"), ({"go_backwards": True}, "fused"), ({"implementation": 1, "dropout": 0.2}, "fused")],
-)
-def test_stock_is_chosen_where_it_should_be_faster_unless_it_would_go_wrong(monkeypatch, options, path):
-    monkeypatch.setattr(stock, "is_faster", lambda *_: True)
+@pytest.mark.skipif(gpu_count() > 0, reason="a GPU has kernels for it")
+def test_half_precision_on_the_cpu_stays_stock_and_is_named():
     with surefit_on(1) as report:
-        model_of(LSTM(16, return_sequences=True, **options)).predict_on_batch(X)
-    assert report.paths == [path]
-    if path == "stock":
-        assert "expected to be faster" in report["layers"][0]["reason"]
-        assert report.finding("rnn-not-fused")["severity"] == "info"
+        model_of(GRU(17, dtype="mixed_bfloat16")).predict_on_batch(X)
+    assert report.paths == ["stock"]
+    assert "bfloat16, and kernels for the CPU in float32" in report.finding("rnn-not-fused")["evidence"]
+
+
+def test_a_layer_that_stock_keras_fails_on_takes_its_kernel_untimed(monkeypatch):
+    monkeypatch.delenv("SUREFIT_KERNELS")
+    monkeypatch.delattr(trials, "time_sides")
+    with surefit_on(1) as report:
+        model_of(LSTM(16, implementation=1, dropout=0.2)).train_on_batch(X, Y)
+    assert (report.paths, report.codes) == (["fused"], [])
 
 
 def test_an_eager_step_is_fused_too():
@@ -237,7 +254,7 @@ def test_an_eager_step_is_fused_too():
     ("options", "codes"),
     [({}, []), ({"dropout": 0.2}, ["stock-lstm-reverses-output"]), ({"dropout": 0.2, "use_bias": False}, [])],
 )
-def test_a_layer_that_stock_keras_would_reverse_is_named(options, codes):
+def test_a_layer_that_stock_keras_would_reverse_is_named(options, codes, gpu_kernels):
     with surefit_on(1) as report:
         model_of(Bidirectional(LSTM(16, return_sequences=True, **options))).predict_on_batch(X)
     assert (report.paths, report.codes) == (["fused"] * 2, codes)
@@ -245,8 +262,9 @@ def test_a_layer_that_stock_keras_would_reverse_is_named(options, codes):
 
 def test_half_precision_is_never_left_to_jaxs_cudnn_which_refuses_it():
     layer = LSTM(16, return_sequences=True, go_backwards=True, dtype="mixed_bfloat16")
-    assert [stock.fails(stock.Route.CUDNN, backend, layer) for backend in ("jax", "torch")] == [True, False]
-    assert not stock.reverses_output(stock.Route.CUDNN, "jax", layer)
+    assert stock.takes_cudnn(Recurrence("lstm", 16), "jax", layer, has_mask=False)
+    assert [stock.fails(True, backend, layer) for backend in ("jax", "torch")] == [True, False]
+    assert not stock.reverses_output(True, "jax", layer)
 
 
 @pytest.fixture
@@ -269,12 +287,11 @@ def keras_finds_cudnn(monkeypatch):
     ],
     ids=["backwards", "swapped"],
 )
-def test_the_order_of_the_steps_depends_on_neither_speed_nor_a_failure(monkeypatch, keras_finds_cudnn, make_layer):
-    monkeypatch.setattr(stock, "is_faster", lambda *_: True)
+def test_the_order_of_the_steps_does_not_change_with_a_failure(monkeypatch, gpu_kernels, keras_finds_cudnn, make_layer):
     model = model_of(make_layer())
     with surefit_on(1) as report:
         fused = model.predict_on_batch(X)
-        monkeypatch.setattr(jax_launch, "_launchers", {})
+        monkeypatch.setattr(jax_launch, "custom_call", None)
         assert_same(model.predict_on_batch(X[:5]), fused[:5])
     assert sorted(report.codes) == ["kernel-step-failed", "stock-lstm-reverses-output"]
 
@@ -283,7 +300,7 @@ def test_a_signal_handler_that_raises_as_xla_calls_back_fails_the_step():
     said = []
     create_error = dict(xla_ffi._Api._fields_)["create_error"](lambda asked: said.append(asked.contents.message) or 7)
     frame = xla_ffi._CallFrame(api=ctypes.pointer(xla_ffi._Api(create_error=create_error)))
-    call_back = partial(xla_ffi.make_handler(said.append, on_gpu=False), frame)
+    call_back = partial(xla_ffi.make_handler(print, on_gpu=False), frame)
     call_back()  # XLA first calls as it registers the handler
     before = signal.signal(signal.SIGUSR1, lambda *_: sys.exit("time is up"))
     try:

@@ -37,7 +37,7 @@ def test_a_killed_node_is_named_and_the_job_resumes_when_it_is_back(job, killed)
 
 @pytest.mark.thorough
 def test_fused_layers_span_the_nodes(job):
-    env = {"RECURRENT": "1", "SUREFIT_EMULATE_KERNELS": "1"}
+    env = {"RECURRENT": "1", "SUREFIT_KERNELS": "always"}
     nodes = job.pair(*DEVICES, TRAINING, env=env)
     assert (statuses(nodes), [node.report.paths for node in nodes]) == ([0, 0], [["fused"]] * 2)
     assert_as_on_one_device(job.folder, env)

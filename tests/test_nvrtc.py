@@ -5,9 +5,10 @@ import re
 import pytest
 from gpus import CARDS
 
+from surefit.bridges.arguments import KernelError
 from surefit.cuda import nvrtc
-from surefit.cuda.device import KernelError
-from surefit.rnn.plan import KERNEL_NAMES, make_plan
+from surefit.rnn.gpu_plan import gpu_plans
+from surefit.rnn.plan import KERNEL_NAMES
 from surefit.rnn.recurrence import Recurrence
 
 MOST_SPILLED_BYTES = 128  # a few registers. Weights that fell out of them would be a kilobyte.
@@ -26,7 +27,7 @@ MOST_SPILLED_BYTES = 128  # a few registers. Weights that fell out of them would
     ids=str,
 )
 def test_the_kernels_compile_and_their_registers_fit(architecture, recurrence):
-    plan = make_plan(recurrence, CARDS[architecture])
+    plan = gpu_plans(recurrence, CARDS[architecture])[0]
     cubin, log = nvrtc.compile_cubin(plan.source(), architecture, ["--ptxas-options=-v"])
     assert cubin.startswith(b"\x7fELF")
     assert sorted(re.findall(rf"entry function '(\w+)' for '{architecture}'", log)) == sorted(KERNEL_NAMES)

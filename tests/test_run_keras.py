@@ -39,8 +39,7 @@ def test_the_wider_forecasts_train_on_several_devices(kernels):
     arguments = ["--backend", "jax", *device_options(3), ROOT / "examples/forecast.py", "bigru", "lstm512"]
     result = run(*arguments, env={"KERAS_BACKEND": None})
     assert result.returncode == 0, result.stderr
-    assert result.report.paths[:4] == ["fused"] * 4
-    assert result.report.codes == ["rnn-not-fused"] * (result.report.paths[4] == "stock")  # it depends on the GPU
+    assert (result.report.paths, result.report.codes) == (["fused"] * 5, [])
     losses = np.array(re.findall(r"loss from (\S+) to (\S+)", result.stdout), float)
     assert losses.shape == (2, 2)
     assert (losses[:, 1] < losses[:, 0] / 2).all()

@@ -315,7 +315,6 @@ def test_a_generator_may_refill_its_array_and_stop_the_fit(calls, monkeypatch, p
 
 
 @pytest.mark.gpu_too
-@pytest.mark.skipif(not ON_JAX, reason="the kernels serve JAX")
 @pytest.mark.usefixtures("unproven_kernels")
 def test_fused_layers_run_inside_fused_steps_on_several_devices(calls):
     def work():

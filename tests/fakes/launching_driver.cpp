@@ -2,6 +2,7 @@
 //
 // GPUs 0 and 1 are of one kind, and GPU 2 is one with clusters. Like the driver, it refuses more than 48 KiB of shared
 // memory or 8 blocks a cluster unless that was allowed on the device, and a query or default stream with no context.
+// GPU 1 admits one process, and GPU 2 is nearly full.
 
 #include <dlfcn.h>
 #include <stdint.h>
@@ -26,7 +27,7 @@ struct Configuration {
   unsigned attribute_count;
 };
 
-constexpr int COOPERATIVE = 2, CLUSTER_DIMENSION = 4;
+constexpr int COOPERATIVE = 2, CLUSTER_DIMENSION = 4, EXCLUSIVE_PROCESS = 3;
 }  // namespace
 
 extern "C" {
@@ -47,6 +48,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
     case 8: return *value = 48 * 1024, SUCCESS;
     case 12: return *value = 64 * 1024, SUCCESS;
     case 16: return *value = MULTIPROCESSORS, SUCCESS;
+    case 20: return *value = device == 1 ? EXCLUSIVE_PROCESS : 0, SUCCESS;
     case 75: return *value = device < 2 ? 8 : 9, SUCCESS;
     case 76: return *value = device < 2 ? 6 : 0, SUCCESS;
     case 95: return *value = 1, SUCCESS;
@@ -58,6 +60,11 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
 int cuDevicePrimaryCtxRetain(intptr_t* context, int device) { return *context = device + 1, SUCCESS; }
 int cuCtxPushCurrent(intptr_t next) { return current_context ? INVALID_CONTEXT : (current_context = next, SUCCESS); }
 int cuCtxPopCurrent(intptr_t* context) { return *context = current_context, current_context = 0, SUCCESS; }
+
+int cuMemGetInfo(size_t* free, size_t* total) {
+  *total = 8ul << 30, *free = current_context == 3 ? 300 << 20 : *total / 4;
+  return current_context ? SUCCESS : INVALID_CONTEXT;
+}
 
 int cuLibraryLoadData(intptr_t* library, const char* image) {
   return *library = 1, memcmp(image, "\177ELF", 4) ? INVALID_IMAGE : SUCCESS;

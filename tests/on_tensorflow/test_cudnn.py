@@ -65,15 +65,31 @@ def test_cudnn_gets_no_empty_batch_and_no_mask_that_it_refuses(cudnn_rows, token
 
 
 @pytest.mark.parametrize(
-    ("options", "reason", "jax_fuses_it"),
-    [({"use_bias": False}, "use_bias=False", True), ({"activation": "mish"}, "an activation other than tanh", False)],
+    ("options", "reason", "off"),
+    [({"use_bias": False}, "use_bias=False", "kernels"), ({"activation": "mish"}, "an activation other than tanh", ())],
 )
-def test_a_layer_that_misses_cudnn_is_named(cudnn_rows, options, reason, jax_fuses_it):
-    with surefit_on(2) as report:
+def test_a_layer_that_misses_cudnn_and_has_no_kernel_is_named(cudnn_rows, options, reason, off):
+    with surefit_on(2, off=off) as report:
         trained_on([[1, 2], [3, 0]], name="encoder", **options)
     found = report.finding("rnn-not-cudnn-eligible")
     assert (found["summary"], found["evidence"]) == ("encoder misses cuDNN", reason)
-    assert ("which fuses this layer" in found["fix"]) == jax_fuses_it
+
+
+def test_a_layer_that_misses_cudnn_needs_no_other_backend(cudnn_rows, unproven_kernels):
+    with surefit_on(2) as report:
+        trained_on([[1, 2], [3, 0]], use_bias=False)
+    assert (report.paths, report.codes) == (["fused"], [])
+
+
+@pytest.mark.parametrize("go_backwards", [False, True])
+def test_a_kernel_gives_what_cudnn_gives_at_padded_steps(cudnn_rows, unproven_kernels, go_backwards):
+    recurrent = layers.GRU(2, return_sequences=True, go_backwards=go_backwards)
+    model, tokens = keras.Sequential([layers.Embedding(9, 3, mask_zero=True), recurrent]), np.array([[1, 2, 0]])
+    with surefit_on(1, off="kernels"):
+        expected = model.predict_on_batch(tokens)
+    with surefit_on(1) as report:
+        assert_same(model.predict_on_batch(tokens), expected)
+    assert report.paths == ["fused"]
 
 
 @pytest.mark.parametrize("go_backwards", [False, True])

@@ -1,22 +1,25 @@
-"""The self-test passes sound kernels and catches faulty ones. It is the same on JAX, where it takes longer."""
+"""The self-test passes sound GPU kernels and catches faulty ones. It is the same on the other backends, and slower."""
+
+import importlib
 
 import keras
 import pytest
 from gpus import H100, RTX_3090
-from support import normal, surefit_on
+from support import gpu_count, normal, surefit_on
 
 from surefit.cuda.emulator import Emulator
-from surefit.rnn import self_test, torch_op
-from surefit.rnn.plan import KERNEL_NAMES, make_plan
+from surefit.rnn import self_test, supply
+from surefit.rnn.gpu_plan import gpu_plans
+from surefit.rnn.place import Place
+from surefit.rnn.plan import KERNEL_NAMES
 from surefit.rnn.recurrence import Recurrence
-from surefit.rnn.supply import TOLERANCES
 
 
 def passes(recurrence, card, old="", new=""):
-    emulator, plan = Emulator(), make_plan(recurrence, card)
+    plan = gpu_plans(recurrence, card)[0]
     assert old in plan.source()
-    kernels = torch_op.load(emulator, plan, emulator.compile(plan.source().replace(old, new), KERNEL_NAMES))
-    return self_test.largest_error(torch_op, kernels) <= TOLERANCES[recurrence.dtype]
+    image = Emulator().compile(plan.source().replace(old, new), KERNEL_NAMES)
+    return self_test.largest_error("torch", Place("emulator"), plan, image) <= supply.TOLERANCES[recurrence.dtype]
 
 
 @pytest.mark.parametrize(
@@ -48,9 +51,17 @@ def test_a_faulty_kernel_fails(card, old, new):
 
 
 @pytest.mark.gpu_too
-def test_a_kernel_proves_itself_in_a_child_process(kernels, monkeypatch, tmp_path, capsys):
+@pytest.mark.parametrize("obstacle", [None, "the GPU admits only one process"])
+def test_a_kernel_proves_itself_in_a_child_if_one_can_use_the_gpu(obstacle, kernels, monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("SUREFIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("SUREFIT_EMULATE_KERNELS", "1")
+    if obstacle:
+        for device in (Emulator, *([importlib.import_module("surefit.cuda.gpu").Gpus] if gpu_count() else [])):
+            monkeypatch.setattr(device, "why_no_second_process", lambda _: obstacle)
+    monkeypatch.delattr(supply, "_test_in_child" if obstacle else "_test_here")
     with surefit_on(1) as report:
         keras.Sequential([keras.layers.LSTM(5)]).predict_on_batch(normal(3, 5, 2))
     assert (report.paths, report.codes) == (["fused"], [])
-    assert "testing the LSTM(5) kernel" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "testing the LSTM(5) kernel" in said
+    assert (f"own process, since {obstacle}" in said) == bool(obstacle)

@@ -8,9 +8,9 @@ import pytest
 import torch
 from keras.layers import GRU, LSTM, Bidirectional, Dense
 from models import trained
-from support import assert_exact, assert_same, gpu_count, normal, surefit_on
+from support import assert_exact, assert_same, gpu_count, normal, run, surefit_on
 
-from surefit.cuda import torch_launch
+from surefit.bridges import torch_launch
 
 pytestmark = [pytest.mark.gpu_too, pytest.mark.usefixtures("unproven_kernels")]
 
@@ -180,3 +180,23 @@ def test_several_devices_are_not_used_and_the_run_says_so():
     with surefit_on(2) as report:
         model_of(GRU(17)).predict_on_batch(X)
     assert (report.paths, report.codes, len(report["devices"])) == (["fused"], ["backend-not-accelerated"], 1)
+
+
+@pytest.mark.skipif(gpu_count() > 0, reason="only the CPU's kernels use threads")
+def test_a_forked_worker_does_not_wait_for_threads_that_a_kernel_started(script):
+    source = """
+        import multiprocessing, os, sys
+        sys.modules["tensorflow"] = None
+        import keras, numpy as np, torch
+        torch.set_num_threads(2)
+        model = keras.Sequential([keras.layers.GRU(17)])
+        model.predict_on_batch(np.ones((64, 50, 3)))
+        forks = multiprocessing.get_context("fork")
+        worker = forks.Process(target=lambda: torch.ones(1 << 22).exp().sum(), daemon=True)
+        worker.start()
+        worker.join(60)
+        model.predict_on_batch(np.ones((64, 50, 3)))
+        print(worker.exitcode)
+    """
+    result = run(script(source))
+    assert (result.stdout, result.report.paths) == ("0\n", ["fused"]), result.stderr

@@ -5,6 +5,7 @@ An entry is a file named by the SHA-256 of its key. It holds the SHA-256 of its 
 
 import contextlib
 import hashlib
+import itertools
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -66,6 +67,13 @@ class Cache:
         if self._bytes_until_trim < 0 and folder.name in folders.KINDS:
             folders.trim(folder)
             self._bytes_until_trim = folders.KINDS[folder.name].most_bytes // _TRIMS_A_FILLING
+
+
+def processor_kind() -> str:
+    """For the key of machine code. Machines that share a home folder may not share their instructions."""
+    with Path("/proc/cpuinfo").open(encoding="ascii", errors="replace") as lines:
+        first = itertools.takewhile(str.strip, lines)
+        return "".join(line for line in first if line.startswith(("model name", "flags", "CPU part", "Features")))
 
 
 def name_of(key: Key) -> str:

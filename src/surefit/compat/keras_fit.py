@@ -54,6 +54,11 @@ def compile_arguments(model: Any) -> dict[str, Any]:
     return dict(model._compile_config.config) if model.compiled else {}
 
 
+def learning_rate_of(optimizer: Any) -> Any:
+    """The variable, schedule or function. The public `learning_rate` is its present value."""
+    return getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
+
+
 def start_at_epoch(model: Any, epoch: int | None) -> None:
     """`fit` reads this after `on_train_begin`, and prefers it to `initial_epoch`."""
     model._initial_epoch = epoch

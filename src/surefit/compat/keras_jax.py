@@ -47,6 +47,11 @@ def latest_state(model: Any) -> State:
     return tuple(list(values) for values in model._jax_state.values())
 
 
+def phase_of(state: State) -> str:
+    """Of the step that takes `state`. Only training has the optimizer's variables, and predicting has no metrics'."""
+    return {4: "train", 3: "test", 2: "predict"}[len(state)]
+
+
 def update_state(model: Any, state: State) -> None:
     if state_is_out(model):
         _set_state(model, model._jax_state, state)

@@ -26,6 +26,16 @@ def is_validation(keywords: dict[str, Any]) -> bool:
     return bool(keywords.get("_use_cached_eval_dataset"))
 
 
+def model_of(callbacks: Any) -> Any:
+    """That of a `CallbackList`. On JAX, its public `model` would wait for the device and fetch the weights."""
+    return getattr(callbacks, "_model", None)
+
+
+def is_validating(model: Any, callbacks: Any) -> bool:
+    """Whether the `evaluate` that has these callbacks is called by `fit`, which gives it its own."""
+    return getattr(model, "history", None) in callbacks.callbacks
+
+
 def steps_after(iterator: Any, step: int) -> int | None:
     """How many steps Keras will still offer in this epoch. None if it goes on until the data ends."""
     in_epoch, in_data = iterator.steps_per_epoch or iterator._num_batches, iterator._num_batches

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from surefit.compat import keras_common
-from surefit.compat.hooks import Target
+from surefit.compat.hooks import MovedError, Target
 
 _BIDIRECTIONAL = "keras.layers:Bidirectional"
 
@@ -27,6 +27,14 @@ class DropoutMasks(NamedTuple):
 
     inputs: tuple[Any, ...] = ()
     state: tuple[Any, ...] = ()
+
+
+def is_known_release() -> bool:
+    """Whether the cells are those of Keras 3.16 or later, which brought the shortcuts."""
+    try:
+        return all(target.find() for target in BIDIRECTIONAL_SHORTCUTS)
+    except MovedError:
+        return False
 
 
 def dropout_masks(cell: Any, sequences: Any, state: Any) -> DropoutMasks:

@@ -24,6 +24,12 @@ ARRAYS_AS_DATASET = Target(_ARRAY_ADAPTER, "get_tf_dataset", "self")
 VALIDATION_SPLIT = Target(array_slicing.__name__, "train_validation_split", "arrays validation_split")
 CUDNN_OK = Target("keras.src.backend.tensorflow.rnn", "cudnn_ok")
 
+STEP_FUNCTIONS = {
+    *("one_step_on_data", "one_step_on_data_distributed", "multi_step_on_data", "multi_step_on_iterator"),
+    "surefit_step",
+}
+"""The names of the `tf.function`s in which Keras, or Surefit for it, traces a step. No export holds them."""
+
 ATTACHMENTS = MASK, _ = "_keras_mask", "_keras_logits"
 """The attributes in which Keras hangs one tensor on another."""
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tensorflow.python.framework import ops
-from tensorflow.python.ops import control_flow_util_v2
+from tensorflow.python.ops import control_flow_util, control_flow_util_v2
 
 from surefit.compat.hooks import Target
 
@@ -16,6 +16,25 @@ def all_nodes(concrete_function: Any) -> list[Any]:
     """With those of every function that it calls."""
     graph = concrete_function.graph.as_graph_def()
     return [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+
+
+def enclosing_functions() -> list[str]:
+    """The names of the `tf.function`s that are being traced, without the bodies of loops and branches."""
+    graph, names = ops.get_default_graph(), []
+    while graph.building_function:
+        if not graph.is_control_flow_graph:
+            names.append(graph.name)
+        graph = graph.outer_graph
+    return names
+
+
+def operations_under_xla() -> set[str]:
+    """The types of those that have been traced so far, if XLA will compile them."""
+    graph, types = ops.get_default_graph(), set[str]()
+    while graph.building_function and control_flow_util.GraphOrParentsInXlaContext(graph):
+        types.update(op.type for op in graph.get_operations())
+        graph = graph.outer_graph
+    return types
 
 
 def loop_parts(op: Any) -> tuple[Any, Any]:

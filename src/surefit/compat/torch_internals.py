@@ -1,6 +1,7 @@
 """Private names in torch's dispatcher and autograd."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -29,6 +30,11 @@ NAMES = (
 _overrides: Any = torch.overrides
 _dispatch: Any = _python_dispatch
 _urgencies = itertools.count(1 << 62)
+
+
+def native_library() -> ctypes.CDLL:
+    """Its symbols include those of the libraries that it links, such as OpenMP's."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 def innermost_modes() -> tuple[Any, Any]:

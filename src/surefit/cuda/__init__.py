@@ -1,1 +1,1 @@
-"""Compiling, caching and launching kernels, with no compiler at install time."""
+"""Compiles CUDA kernels with NVRTC, and runs them through the driver or in an emulator."""

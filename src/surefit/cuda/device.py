@@ -1,16 +1,14 @@
-"""What a kernel needs of the thing it runs on."""
+"""What a CUDA kernel needs of the thing it runs on."""
 
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from surefit.bridges.arguments import KernelError
+
 Launcher = Callable[[int, Sequence[int], int], None]
 """Takes the number of groups, the 8-byte words of the kernel's one struct parameter, and the stream."""
-
-
-class KernelError(RuntimeError):
-    """Compiling, loading or launching failed."""
 
 
 def checked(function: Callable[..., Any], *arguments: Any) -> list[Any]:
@@ -71,3 +69,6 @@ class Device(Protocol):
 
     def load(self, image: bytes, name: str, group: Group) -> Launcher:
         """Raises if the blocks that wait for each other can't all be resident."""
+
+    def why_no_second_process(self) -> str | None:
+        """Why another process can't use the first GPU now."""

@@ -8,7 +8,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from surefit.cuda.device import Group, KernelError, Launcher, Limits, Link
+from surefit.bridges.arguments import KernelError
+from surefit.cuda.device import Group, Launcher, Limits, Link
 
 _COMMAND = (
     "g++",
@@ -59,3 +60,6 @@ class Emulator:
                 raise KernelError(f"{name}: {fault.decode()}")
 
         return launch
+
+    def why_no_second_process(self) -> str | None:
+        return None

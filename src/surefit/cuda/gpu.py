@@ -7,13 +7,15 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from surefit.bridges.arguments import KernelError
 from surefit.cuda import nvrtc
-from surefit.cuda.device import Group, KernelError, Launcher, Limits, Link, checked
+from surefit.cuda.device import Group, Launcher, Limits, Link, checked
 
 _LONGEST_NAME = 256
 _FIRST_WITH_CLUSTERS = 90
 _CLUSTER_SIZES = (2, 4, 8, 16)
 _LARGEST_PORTABLE_CLUSTER = 8
+_BYTES_FOR_A_PROCESS = 1 << 30  # its context, and a framework's libraries
 _EMPTY_KERNEL = 'extern "C" __global__ void empty() {}'
 
 
@@ -64,6 +66,13 @@ class Gpus:
                 checked(driver.cuLaunchKernelEx, configuration, function, ctypes.addressof(parameters), 0)
 
         return launch
+
+    def why_no_second_process(self) -> str | None:
+        if _attribute(self._devices[0], "COMPUTE_MODE") != int(driver.CUcomputemode.CU_COMPUTEMODE_DEFAULT):
+            return "the GPU admits only one process"
+        with _current(self._contexts[0]):
+            free, _ = checked(driver.cuMemGetInfo)
+        return f"only {free >> 20} MiB of the GPU's memory is free" if free < _BYTES_FOR_A_PROCESS else None
 
     def _least(self, attribute: str) -> int:
         return min(_attribute(device, attribute) for device in self._devices)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
-from surefit.cuda.device import KernelError, checked
+from surefit.bridges.arguments import KernelError
+from surefit.cuda.device import checked
 
 OPTIONS = ("--std=c++17",)
 INTRINSICS = Path(__file__).with_name("intrinsics.h").read_text(encoding="utf-8")

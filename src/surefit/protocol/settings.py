@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from surefit.protocol.job import Member
 
 # The bootstrap can't import this module before it has read the variable, so it repeats the name.
 SETTINGS_VARIABLE = "SUREFIT_SETTINGS"
+KERNELS_VARIABLE = "SUREFIT_KERNELS"
 BACKENDS = ("jax", "tensorflow", "torch")
 FEATURES = ("parallel", "kernels", "fusion", "cache", "watchdog", "doctor")
 MOST_CPU_DEVICES = 64  # each one is a thread that every collective waits for
@@ -68,6 +70,7 @@ class Settings:
             raise ValueError(f"the seconds between checkpoints must be 0 or more; got {self.checkpoint_every!r}")
         if "watchdog" in self.off and (self.stall_after or self.on_stall == "stop"):
             raise ValueError("with the watchdog off, no stall is noticed; leave out one of the two settings")
+        takes_kernels_always()
         for name in self.off:
             if name not in FEATURES:
                 raise ValueError(f"there is no feature {name!r} to turn off; choose from {', '.join(FEATURES)}")
@@ -92,6 +95,16 @@ class Settings:
         fields.update({name: tuple(value) for name, value in fields.items() if isinstance(value, list)})
         member = fields["member"] and Member(**fields["member"])
         return cls(**{**fields, "diagnosis": Diagnosis.from_fields(fields["diagnosis"]), "member": member})
+
+
+def takes_kernels_always() -> bool:
+    """Whether a layer takes its kernel wherever there is one, with no timing."""
+    value = os.environ.get(KERNELS_VARIABLE) or "auto"
+    if value not in ("auto", "always"):
+        raise ValueError(
+            f"{KERNELS_VARIABLE} must be auto or always; got {value!r}. For no kernels, use `--off kernels`"
+        )
+    return value == "always"
 
 
 def split_names(names: str | Iterable[str]) -> tuple[str, ...]:

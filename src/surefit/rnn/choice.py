@@ -3,146 +3,190 @@
 import math
 import weakref
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from surefit.findings import describe_error, finding
 from surefit.protocol.journal import Journal, LayerPath
-from surefit.rnn import coverage, layers, stock
-from surefit.rnn.launches import Kernels
-from surefit.rnn.plan import make_plan
+from surefit.rnn import coverage, layers, retracing, stock, trials
+from surefit.rnn.framework import Framework
+from surefit.rnn.place import Place
+from surefit.rnn.plan import Kernels
 from surefit.rnn.recurrence import Recurrence
-from surefit.rnn.supply import KernelSupply
+from surefit.rnn.scope import StepScope
+from surefit.rnn.trials import Trial
+from surefit.rnn.verdicts import ALWAYS, Verdict, Verdicts
+from surefit.rnn.workload import Workload, Workloads, steps_worth_timing
 
-_STOCK_IS_FASTER = "stock Keras is expected to be faster for this width and batch size"
+_TOO_SHORT = "too few steps so far to repay timing a kernel"
+_USUAL_SIZES = 32, 64  # the rows and steps to time with, where a graph has never shown them
+_LONGER_FOR_A_LATER_RUN = 4
+
+
+class Choice(NamedTuple):
+    """The kernels for a layer, and what its line says of them."""
+
+    kernels: Kernels
+    remark: str = ""
 
 
 @dataclass
-class StepScope:
-    """One trace of a step, or one run of a step that isn't jitted."""
+class _LayerRecord:
+    """What has been found and said of one layer."""
 
-    model: Any
-    devices: tuple[Any, ...]
-    rows: Any
-    """JAX's sharding of the rows, if there are several devices."""
-    stock_because: str | None
-    """Why every layer must run as stock in this step."""
-    used_kernels: bool = False
-    names: dict[Any, str] | None = None
-    """The model's recurrent layers, once they have been looked for."""
-
-    def name(self, layer: Any) -> str:
-        return (self.names or {}).get(layer) or str(layer.name)
-
-
-@dataclass(frozen=True)
-class _Unavailable:
-    """The supply has no kernel, and has said why in a finding of its own."""
-
-    reason: str
+    said: set[LayerPath]
+    sizes: tuple[int, int] = _USUAL_SIZES
+    has_failed: bool = False
+    is_misordered_by_stock: bool = False
 
 
 class Chooser:
-    def __init__(self, supply: KernelSupply, journal: Journal) -> None:
-        self._supply = supply
-        self._journal = journal
-        self._said: weakref.WeakKeyDictionary[Any, set[LayerPath]] = weakref.WeakKeyDictionary()
-        self._failed: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._misordered: weakref.WeakSet[Any] = weakref.WeakSet()
+    """Gives a layer its kernels, or tells the user why it has none."""
+
+    def __init__(self, framework: Framework, verdicts: Verdicts, workloads: Workloads, journal: Journal) -> None:
+        self._framework, self._verdicts, self._workloads, self._journal = framework, verdicts, workloads, journal
+        self._records: weakref.WeakKeyDictionary[Any, _LayerRecord] = weakref.WeakKeyDictionary()
+
+    def _of(self, layer: Any) -> _LayerRecord:
+        return self._records.get(layer) or self._records.setdefault(layer, _LayerRecord(set()))
 
     def recurrence(self, layer: Any, scope: StepScope) -> Recurrence | None:
         """What `layer` computes, unless it stays stock whatever its input."""
         if scope.stock_because:
-            self._record(layer, scope, "stock", scope.stock_because)
-        elif layer not in self._failed:
-            described = coverage.describe(layer)
+            self._say(layer, scope, "stock", scope.stock_because)
+        elif not self._of(layer).has_failed:
+            described = coverage.describe(layer, self._framework.place(scope.devices))
             if isinstance(described, Recurrence):
                 return described
             self.decline(layer, scope, described)
         return None
 
-    def kernels(
+    def choose(
         self, together: tuple[Any, ...], recurrence: Recurrence, scope: StepScope, inputs: Any, is_one_call: bool
-    ) -> Kernels | None:
+    ) -> Choice | None:
         """For one launch of the layers `together` on `inputs`, which are the sequences and the mask.
 
         `is_one_call` says that stock Keras would give two directions to cuDNN together.
         """
-        chosen = self._choose(together, recurrence, scope, inputs, is_one_call)
-        if isinstance(chosen, Kernels):
-            return chosen
-        for layer in together:
-            if isinstance(chosen, _Unavailable):
-                self._record(layer, scope, "stock", chosen.reason)
-            else:
-                self.decline(layer, scope, chosen)
-        return None
-
-    def _choose(
-        self, together: tuple[Any, ...], recurrence: Recurrence, scope: StepScope, inputs: Any, is_one_call: bool
-    ) -> Kernels | _Unavailable | str:
-        framework, (sequences, mask) = self._supply.framework, inputs
+        if scope.on_trial:
+            return Choice(scope.on_trial)
+        framework, (sequences, mask) = self._framework, inputs
         if reason := framework.why_unfit(sequences) or layers.unfit_sizes(sequences, mask):
-            return reason
-        place = framework.place(scope.devices)
-        if (limits := self._supply.limits(place)) is None:
-            return _Unavailable("no kernel can be compiled or loaded")
-        if (plan := make_plan(recurrence, limits)) is None:
-            return f"the weights of {recurrence} don't fit on this GPU's chip"
+            for layer in together:
+                self.decline(layer, scope, reason)
+            return None
 
-        routes = [stock.route(recurrence, framework.NAME, one.cell.use_bias, mask is not None) for one in together]
-        routed = [(route, framework.NAME, layer) for route, layer in zip(routes, together, strict=True)]
-        reversing = [layer for route, name, layer in routed if stock.reverses_output(route, name, layer)]
-        is_swapped = is_one_call and stock.swaps_directions(*routed[0])
+        place, trial = framework.place(scope.devices), self._trial(together, recurrence, scope, sequences, mask)
+        routes = [
+            (
+                place.platform != "cpu" and stock.takes_cudnn(recurrence, framework.NAME, one, trial.has_mask),
+                framework.NAME,
+                one,
+            )
+            for one in together
+        ]
+        reversing = [route[-1] for route in routes if stock.reverses_output(*route)]
+        is_swapped = is_one_call and stock.swaps_directions(*routes[0])
         # Speed must not decide where the two differ, or the outcome would depend on the batch size.
         misorders = is_swapped or (reversing and not is_one_call) or self.needs_generic_loop(together[0])
-        differs = misorders or any(stock.fails(*one) for one in routed)
-        rows = math.ceil(len(sequences) / (len(scope.devices) if scope.rows else 1))
-        if not differs and all(stock.is_faster(route, plan, limits, rows, len(together)) for route in routes):
-            return _STOCK_IS_FASTER
-        kernels = self._supply.get(plan, place)
-        if not isinstance(kernels, Kernels):
-            return _Unavailable(kernels)
+        differs = misorders or any(stock.fails(*route) for route in routes)
+        if differs or place.platform == "emulator":
+            verdict: Verdict | None = self._verdicts.settled(trial, place, ALWAYS)
+        else:
+            verdict = self._measured(trial, place, scope, "cudnn" if routes[0][0] else framework.NAME)
 
-        self._misordered.update(together if is_swapped else reversing)
+        kernels = self._verdicts.kernels(trial, place, verdict) if verdict and verdict.layout is not None else None
+        if not isinstance(kernels, Kernels):
+            for layer in together:
+                self._pass_over(layer, scope, Verdict(None, kernels) if kernels else verdict)
+            return None
+        for layer in together if is_swapped else reversing:
+            self._of(layer).is_misordered_by_stock = True
         if is_swapped:
             seen = "a Bidirectional whose first layer runs backwards, which stock Keras on a GPU runs forwards"
             self._warn_of_order(scope.name(together[0]), "read", seen)
         for layer in () if is_one_call else reversing:
             seen = "an LSTM that runs backwards and returns sequences, which stock Keras on a GPU sends to cuDNN alone"
             self._warn_of_order(scope.name(layer), "return", seen)
-        return kernels
+        return Choice(kernels, "emulated" if place.platform == "emulator" else verdict.remark if verdict else "")
+
+    def _trial(
+        self, together: tuple[Any, ...], recurrence: Recurrence, scope: StepScope, sequences: Any, mask: Any
+    ) -> Trial:
+        record, (rows, steps, _) = self._of(together[0]), sequences.shape
+        record.sizes = (math.ceil(rows / len(scope.devices)) if rows else record.sizes[0]), steps or record.sizes[1]
+        features, jit = together[0].cell.kernel.shape[0], bool(scope.model.jit_compile and not scope.model.run_eagerly)
+        options = trials.options_of(together, recurrence)
+        return Trial(recurrence, options, features, mask is not None, *record.sizes, scope.phase == "train", jit)
+
+    def _measured(self, trial: Trial, place: Place, scope: StepScope, path: str) -> Verdict | None:
+        verdicts, model, devices = self._verdicts, scope.model, scope.devices
+        if known := verdicts.known(trial):
+            return known
+        workload, needed = (
+            self._workloads.of(model, scope.phase),
+            steps_worth_timing(trial, place, path, len(scope.names or ()) or 1),
+        )
+        if verdicts.is_in_a_job and not trial.trains:  # a process may have made some such calls alone
+            workload = Workload(least=workload.least, most=workload.most, is_first_step=workload.is_first_step)
+        is_traced = trial.jit or (self._framework.NAME == "tensorflow" and not model.run_eagerly)
+        can_switch = not is_traced or retracing.fingerprint(model, scope.phase) is not None
+        verdict = verdicts.get(trial, place, devices, workload.steps(can_switch) >= needed, workload.is_first_step)
+
+        def is_ready() -> bool:
+            if can_switch:
+                return workload.steps(can_switch) >= needed or (
+                    not verdicts.is_in_a_job and verdicts.similar(trial) is not None
+                )
+            # This trace has to stay. The next one, or the next run, finds the verdict.
+            is_due = workload.steps(True) >= _LONGER_FOR_A_LATER_RUN * needed and not verdicts.is_in_a_job
+            return is_due and verdicts.get(trial, place, devices, True, False) is not None
+
+        if verdict is None and is_traced:
+            workload.waiting[trial] = is_ready
+        return verdict
+
+    def _pass_over(self, layer: Any, scope: StepScope, verdict: Verdict | None) -> None:
+        reason = verdict.remark if verdict else _TOO_SHORT
+        if verdict and verdict.is_measured:
+            summary, did = f"{scope.name(layer)} doesn't run on a fused kernel", "running it as stock Keras"
+            fix = "nothing; the faster path was taken"
+            self._journal.add(finding("rnn-not-fused", summary, seen=reason, did=did, fix=fix, severity="info"))
+        if reason == Verdicts.NO_PLAN:
+            self.decline(layer, scope, reason)
+        else:  # for a failure, the supply has a finding of its own
+            self._say(layer, scope, "stock", reason)
 
     def needs_generic_loop(self, layer: Any) -> bool:
         """Whether `layer` has had a kernel, so that falling back to cuDNN would change the order of its steps."""
-        return layer in self._misordered
+        return self._of(layer).is_misordered_by_stock
 
     def _warn_of_order(self, name: str, verb: str, seen: str) -> None:
         summary = f"in `model(x)`, or loaded without Surefit, {name} may {verb} its steps in the opposite order"
         self._journal.add(finding("stock-lstm-reverses-output", summary, seen=seen))
 
-    def note_fused(self, layer: Any, scope: StepScope, kernels: Kernels) -> None:
-        on_gpu = self._supply.framework.place(scope.devices).platform == "gpu"
-        self._record(layer, scope, "fused", str(kernels.plan) + ("" if on_gpu else ", emulated"))
+    def note_fused(self, layer: Any, scope: StepScope, choice: Choice) -> None:
+        plan = choice.kernels.plan
+        self._say(
+            layer, scope, "fused", ", ".join(filter(None, [f"{plan.recurrence} kernel {plan.layout}", choice.remark]))
+        )
 
     def note_failure(self, layer: Any, scope: StepScope, error: Exception) -> None:
         """The layer stays stock from now on."""
-        self._failed.add(layer)
-        self._record(layer, scope, "stock", "the step failed with kernels")
+        self._of(layer).has_failed = True
+        self._say(layer, scope, "stock", "the step failed with kernels")
         summary, did = f"{scope.name(layer)} can't use its fused kernel", "running it as stock, which is slower"
         self._journal.add(finding("kernel-step-failed", summary, seen=describe_error(error), did=did))
 
     def decline(self, layer: Any, scope: StepScope, reason: str) -> None:
-        self._record(layer, scope, "stock", reason)
-        summary = f"{scope.name(layer)} doesn't run on a fused kernel"
-        if reason == _STOCK_IS_FASTER:
-            did, fix = "running it as stock Keras", "nothing; smaller batches and narrower layers are fused"
-            self._journal.add(finding("rnn-not-fused", summary, seen=reason, did=did, fix=fix, severity="info"))
-        elif reason != coverage.OWN_CHOICE:
+        if self._say(layer, scope, "stock", reason) and reason != coverage.OWN_CHOICE:
+            summary = f"{scope.name(layer)} doesn't run on a fused kernel"
             did = "running it as stock Keras, which is slower unless cuDNN takes it"
             self._journal.add(finding("rnn-not-fused", summary, seen=reason, did=did))
 
-    def _record(self, layer: Any, scope: StepScope, path: Literal["fused", "stock"], reason: str) -> None:
-        entry, said = LayerPath(scope.model.name, scope.name(layer), path, reason), self._said.setdefault(layer, set())
-        if entry not in said:  # on torch, batches of two sizes could otherwise take turns at it for the whole run
+    def _say(self, layer: Any, scope: StepScope, path: Literal["fused", "stock"], reason: str) -> bool:
+        """Whether it is news. On torch, batches of two sizes could otherwise take turns at it for the whole run."""
+        entry, said = LayerPath(scope.model.name, scope.name(layer), path, reason), self._of(layer).said
+        if is_news := entry not in said and not scope.on_trial:
             said.add(entry)
             self._journal.add_layer(entry)
+        return is_news

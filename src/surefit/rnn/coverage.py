@@ -5,7 +5,8 @@ from typing import Any
 import keras
 
 from surefit.compat import keras_common
-from surefit.rnn.plan import MOST_UNITS
+from surefit.rnn.gpu_plan import MOST_UNITS
+from surefit.rnn.place import Place
 from surefit.rnn.recurrence import ACTIVATIONS, DTYPES, Recurrence
 
 OWN_CHOICE = "use_cudnn=False"
@@ -26,20 +27,21 @@ def recurrent_layers(model: Any) -> dict[Any, str]:
     return {layer: name for layer, name in names.items() if isinstance(layer, keras.layers.RNN)}
 
 
-def describe(layer: Any) -> Recurrence | str:
-    """What `layer` computes, or why no kernel computes that."""
+def describe(layer: Any, place: Place) -> Recurrence | str:
+    """What `layer` computes, or why no kernel computes that on `place`."""
     name, cell_type = _STOCK_LAYERS.get(type(layer), ("", None))
     cell = layer.cell
     if type(cell) is not cell_type:  # a subclass may compute something else
         return f"{type(layer).__name__} with {type(cell).__name__} is not Keras's own GRU, LSTM or SimpleRNN"
     functions = cell.activation, getattr(cell, "recurrent_activation", keras.activations.sigmoid)
     activation, recurrent_activation = map(_activation_name, functions)
-    dtype = cell.compute_dtype
+    dtype, on_cpu = cell.compute_dtype, place.platform == "cpu"
     obstacles = {
         OWN_CHOICE: getattr(layer, "use_cudnn", None) is False,
         "unroll=True": layer.unroll,
-        f"{cell.units} units, more than {MOST_UNITS}": cell.units > MOST_UNITS,
+        f"{cell.units} units, more than {MOST_UNITS}": cell.units > MOST_UNITS and not on_cpu,
         f"it computes in {dtype}": dtype not in DTYPES,
+        f"it computes in {dtype}, and kernels for the CPU in float32": on_cpu and dtype != "float32",
         "the layer and its cell differ in dtype": layer.compute_dtype != dtype,
         "an activation that no kernel has": not activation,
         "a recurrent activation that no kernel has": not recurrent_activation,

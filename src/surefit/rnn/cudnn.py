@@ -9,9 +9,12 @@ import tensorflow as tf
 from surefit.compat import keras_tensorflow
 from surefit.compat.hooks import Function
 from surefit.findings import finding
-from surefit.protocol.journal import Journal, LayerPath
+from surefit.protocol.journal import Journal
 from surefit.rnn.coverage import OWN_CHOICE, describe, recurrent_layers
+from surefit.rnn.place import Place
 from surefit.rnn.recurrence import Recurrence
+
+_GENERIC = "running Keras's generic loop, which is slower"
 
 
 def why_not_cudnn(layer: Any) -> str | None:
@@ -35,18 +38,12 @@ def has_cudnn() -> bool:
     return bool(keras_tensorflow.CUDNN_OK.find()(tf.tanh, tf.sigmoid, unroll=False, use_bias=True))
 
 
-def report_paths(model: Any, journal: Journal) -> None:
-    for layer, name in recurrent_layers(model).items():
-        reason = why_not_cudnn(layer) if has_cudnn() else "no cuDNN on the CPU"
-        journal.add_layer(LayerPath(model.name, name, "stock", reason or "cuDNN"))
-        if reason and reason != OWN_CHOICE and has_cudnn():
-            _report_miss("rnn-not-cudnn-eligible", layer, f"{name} misses cuDNN", reason, journal)
-
-
-def _report_miss(code: str, layer: Any, summary: str, seen: str, journal: Journal) -> None:
-    covered = describe(layer)
-    fix = "run with `--backend jax`, which fuses this layer" if isinstance(covered, Recurrence) else ""
-    journal.add(finding(code, summary, seen=seen, did="running Keras's generic loop, which is slower", fix=fix))
+def report_misses(model: Any, journal: Journal, fused_on: Place | None) -> None:
+    """Names the layers that neither cuDNN nor a kernel takes. `fused_on` is None if kernels are off."""
+    for layer, name in recurrent_layers(model).items() if has_cudnn() else ():
+        reason = why_not_cudnn(layer)
+        if reason and reason != OWN_CHOICE and not (fused_on and isinstance(describe(layer, fused_on), Recurrence)):
+            journal.add(finding("rnn-not-cudnn-eligible", f"{name} misses cuDNN", seen=reason, did=_GENERIC))
 
 
 def inner_loop_hook(journal: Journal, in_step: Callable[[], bool], is_probing: Callable[[], bool]) -> Function:
@@ -64,9 +61,8 @@ def inner_loop_hook(journal: Journal, in_step: Callable[[], bool], is_probing: C
             if own_mask is None or not in_step() or why_not_cudnn(layer) or not has_cudnn():
                 return stock()
             seen = "it has a mask, and cuDNN takes only rows that are padded at the end and have at least one step"
-            _report_miss(
-                "rnn-mask-not-right-padded", layer, f"{layer.name} may miss cuDNN on some batches", seen, journal
-            )
+            summary = f"{layer.name} may miss cuDNN on some batches"
+            journal.add(finding("rnn-mask-not-right-padded", summary, seen=seen, did=_GENERIC))
             return tf.cond(
                 _suits_cudnn(own_mask), lambda: _alike(stock()), lambda: _as_cudnn(generic(), layer, own_mask)
             )

@@ -1,17 +1,23 @@
-"""What differs between the frameworks that launch kernels. jax_op.py and torch_op.py each provide all of it."""
+"""What differs between the frameworks that launch kernels. Each `*_op.py` provides all of it."""
 
+import importlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from threading import Thread
+from typing import Any, Protocol, TypeVar, cast
 
-from surefit.cuda.device import Device
-from surefit.cuda.devices import Place
-from surefit.rnn.launches import Call, Kernels
-from surefit.rnn.plan import Plan
-from surefit.rnn.recurrence import Direction, Results
+from surefit.bridges.arguments import Kernel, Launch
+from surefit.rnn.place import Place
+from surefit.rnn.plan import Call
+from surefit.rnn.recurrence import Inputs, Results
+
+Result = TypeVar("Result")
 
 
 class Framework(Protocol):
+    """JAX, TensorFlow or torch, as the kernels need it."""
+
     NAME: str
     """Keras's name for it."""
     VERSION: str
@@ -20,7 +26,7 @@ class Framework(Protocol):
 
     def place(self, devices: Sequence[Any]) -> Place: ...
 
-    def load(self, device: Device, plan: Plan, image: bytes) -> Kernels: ...
+    def register(self, kernel: Kernel) -> Launch: ...
 
     def is_compiling(self) -> bool:
         """Whether a compiler is reading the Python code, which must then stay as stock as it can."""
@@ -28,23 +34,43 @@ class Framework(Protocol):
     def why_unfit(self, sequences: Any) -> str | None:
         """Why no kernel can take this input here and now."""
 
-    def recur(
-        self, call: Call, directions: tuple[Direction, ...], mask: Any, on_fallback: Callable[[Exception], None]
-    ) -> list[Results]:
-        """All steps of every direction, differentiably. `mask` is [B, T], true where a step counts, or None."""
+    def recur(self, call: Call, inputs: Inputs, on_fallback: Callable[[Exception], None]) -> list[Results]:
+        """All steps of every direction, differentiably."""
 
-    def testing_on(self, place: Place) -> AbstractContextManager[Any]:
-        """For the self-test's process: compute on the one device of `place`, in full float32."""
+    def keep_process_to(self, place: Place) -> None:
+        """For the self-test's own process: take the first device of `place`, and little of its memory."""
 
-    def with_gradients(self, function: Callable[..., Any]) -> Callable[..., list[Any]]:
-        """For the self-test: `function(arrays, ...)` without and with a tape, and the gradients of the arrays."""
+    def computing_on(self, place: Place, exactly: bool) -> AbstractContextManager[Any]:
+        """Compute on the first device of `place`; `exactly` rules out TF32."""
+
+    def with_gradients(self, function: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+        """For the self-test: the results of `function(arrays, ...)` without and with a tape, and the arrays' gradients.
+
+        They are the gradients of the sum of `result ** 2 / 2 + result`.
+        """
+
+    def one_pass(self, layer: Any, sequences: Any, mask: Any, trains: bool, jit: bool) -> Callable[[], object]:
+        """For timing: a function that runs a Keras layer as a step would, and waits for it."""
 
 
 def load_framework(name: str) -> Framework:
-    if name == "torch":
-        from surefit.rnn import torch_op
+    return cast(Framework, importlib.import_module(f"{__package__}.{name}_op"))
 
-        return torch_op
-    from surefit.rnn import jax_op
 
-    return jax_op
+def outside_the_step(work: Callable[[], Result]) -> Result:
+    """Does `work` in a new thread, which is in none of this one's traces, tapes, modes and scopes.
+
+    Keras numbers layers by thread too, so the names of the script's later layers stay as they would be.
+    """
+    outcome = Future[Result]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = Thread(target=run, name="surefit-kernels", daemon=True)  # so that Ctrl-C needn't wait for it
+    thread.start()
+    thread.join()
+    return outcome.result()

@@ -1,33 +1,33 @@
 """The kernels as one differentiable JAX operation, on one device or several. framework.py describes the functions."""
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.sharding import NamedSharding, PartitionSpec
 
-from surefit.cuda import jax_launch
-from surefit.cuda.device import Device
-from surefit.cuda.devices import Place
-from surefit.rnn import launches, products
-from surefit.rnn.launches import Call, Kernels, Saved
-from surefit.rnn.plan import KERNEL_NAMES, Plan
-from surefit.rnn.recurrence import Direction, Operands, Results
+from surefit.bridges import jax_launch
+from surefit.cpu.processor import usable_cores
+from surefit.rnn.place import Place
+from surefit.rnn.plan import Call, Wanted
+from surefit.rnn.recurrence import Inputs, Results
 
 NAME, VERSION, RETRIES_STEPS = "jax", jax.__version__, True
 
+register = jax_launch.register
+
 
 def place(devices: Sequence[Any]) -> Place:
+    own = [device for device in devices if device.process_index == jax.process_index()]  # others have no ordinal here
     platform = devices[0].platform
-    return Place(platform, tuple(device.local_hardware_id for device in devices) if platform == "gpu" else ())
-
-
-def load(device: Device, plan: Plan, image: bytes) -> Kernels:
-    kernels = (jax_launch.register(device, image, name, plan.group) for name in KERNEL_NAMES)
-    return Kernels(plan, *(functools.partial(jax_launch.launch, kernel) for kernel in kernels))
+    if platform == "cpu":
+        return Place.on_cpu(usable_cores() // max(1, len(own)))
+    return Place(platform, tuple(device.local_hardware_id for device in own) if platform == "gpu" else ())
 
 
 def is_compiling() -> bool:
@@ -35,24 +35,30 @@ def is_compiling() -> bool:
 
 
 def why_unfit(sequences: Any) -> str | None:
-    return None if isinstance(sequences, jax.Array) else "its input is not a dense array"
+    if not isinstance(sequences, jax.Array):
+        return "its input is not a dense array"
+    return None if all(isinstance(size, int) for size in sequences.shape) else "its input has a symbolic shape"
 
 
-def recur(
-    call: Call, directions: tuple[Direction, ...], mask: Any, on_fallback: Callable[[Exception], None]
-) -> list[Results]:
-    return list(_project_and_recur(call, directions, mask))
+def recur(call: Call, inputs: Inputs, on_fallback: Callable[[Exception], None]) -> list[Results]:
+    return list(_jitted(dataclasses.replace(call, may_overwrite=True), inputs))
 
 
-def testing_on(place: Place) -> AbstractContextManager[Any]:
+def keep_process_to(place: Place) -> None:
     jax.config.update("jax_platforms", "cuda" if place.ordinals else "cpu")
     if place.ordinals:
         jax.config.update("jax_cuda_visible_devices", str(place.ordinals[0]))
-    precision: AbstractContextManager[Any] = jax.default_matmul_precision("highest")
-    return precision
 
 
-def with_gradients(function: Callable[..., Any]) -> Callable[..., list[Any]]:
+@contextlib.contextmanager
+def computing_on(place: Place, exactly: bool) -> Iterator[None]:
+    devices = jax.local_devices(backend="gpu" if place.ordinals else "cpu")
+    first = next(one for one in devices if not place.ordinals or one.local_hardware_id == place.ordinals[0])
+    with jax.default_device(first), jax.default_matmul_precision("highest") if exactly else contextlib.nullcontext():
+        yield
+
+
+def with_gradients(function: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
     def results_and_gradients(arrays: list[Any], *others: Any) -> list[Any]:
         results, pull_back = jax.vjp(lambda arrays: function(arrays, *others), arrays)
         return jax.tree.leaves((function(arrays, *others), results, pull_back([result + 1 for result in results])))
@@ -60,62 +66,91 @@ def with_gradients(function: Callable[..., Any]) -> Callable[..., list[Any]]:
     return jax.jit(results_and_gradients)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _project_and_recur(call: Call, directions: tuple[Direction, ...], mask: Any) -> list[Results]:
-    projected = [products.project(jnp, direction.inputs) for direction in directions]
-    return _recur(call, projected, [direction.operands for direction in directions], mask)
+def one_pass(layer: Any, sequences: Any, mask: Any, trains: bool, jit: bool) -> Callable[[], object]:
+    def outputs(weights: list[Any], sequences: Any, others: list[Any], mask: Any) -> Any:
+        return layer.stateless_call(weights, others, sequences, mask=mask, training=trains)[0]
+
+    def gradients(weights: list[Any], sequences: Any, *others: Any) -> Any:
+        results, pull_back = jax.vjp(lambda *arrays: outputs(*arrays, *others), weights, sequences)
+        return pull_back(results)
+
+    function: Callable[..., Any] = gradients if trains else outputs
+    compiled = jax.jit(function) if jit else function
+    weights, others = (
+        [one.value for one in some] for some in (layer.trainable_variables, layer.non_trainable_variables)
+    )
+    return lambda: jax.block_until_ready(compiled(weights, sequences, others, mask))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """Carries what is no array from the forward pass to the backward pass."""
+
+    wanted: Wanted
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _recur(call: Call, projected: list[Any], operands: list[Operands], mask: Any) -> list[Results]:
-    return [results for results, _ in _forward(call, projected, operands, mask, save=False)]
+def _recur(call: Call, inputs: Inputs) -> list[Results]:
+    return _forward(call, inputs, save=False)[0]
 
 
-def _recur_and_save(call: Call, projected: list[Any], operands: list[Operands], mask: Any) -> tuple[list[Results], Any]:
-    results, saved = zip(*_forward(call, projected, operands, mask, save=True), strict=True)
-    return list(results), (operands, saved, mask)
+def _recur_and_save(call: Call, marked: Inputs) -> tuple[list[Results], Any]:
+    weights = [weight for operands in marked.directions for weight in operands.weights if weight is not None]
+    wanted = Wanted(marked.sequences.perturbed, any(weight.perturbed for weight in weights))
+    results, saved = _forward(call, inputs := custom_vjp_primal_tree_values(marked), save=True)
+    return results, (inputs, saved, _Static(wanted))
 
 
-def _gradients(call: Call, residuals: Any, d_results: list[Results]) -> tuple[list[Any], list[Operands], None]:
-    def on_device(operands: list[Operands], saved: Any, d_results: Any, mask: Any) -> Any:
-        return launches.backward(call, operands, saved, d_results, mask, overwrite_saved=True)
+def _forward(call: Call, inputs: Inputs, save: bool) -> tuple[list[Results], Any]:
+    def on_device(inputs: Inputs) -> tuple[list[Results], Any]:
+        return call.kernels.plan.forward(jnp, call, inputs, save)
 
-    operands, saved, mask = residuals
-    gradients = _by_rows(on_device, call.rows, operands, saved, d_results, mask)
-    # These sums over rows lie outside the shard_map, so they never see its padding.
-    d_operands = [
-        products.operand_gradients(jnp, call.kernels.plan.recurrence, *own)
-        for own in zip(operands, saved, gradients, strict=True)
-    ]
-    return [d.sums for d in gradients], d_operands, None
+    if call.rows is None:
+        return on_device(inputs)
+    results, saved = _sharded(on_device, call.rows, (_specs(inputs, call.rows),), call.rows.spec)(
+        _pad(inputs, call.rows)
+    )
+    return jax.tree.map(lambda array: array[: len(inputs.sequences)], results), saved
 
 
-_recur.defvjp(_recur_and_save, _gradients)
+def _gradients(call: Call, residuals: Any, d_results: list[Results]) -> tuple[Inputs]:
+    inputs, saved, static = residuals
+    d_results = jax.tree.map(lambda d: None if isinstance(d, SymbolicZero) else d, d_results)
+
+    def on_device(inputs: Inputs, saved: Any, d_results: list[Results]) -> Inputs:
+        return call.kernels.plan.backward(jnp, call, inputs, saved, d_results, static.wanted)
+
+    if (rows := call.rows) is None:
+        return (on_device(inputs, saved, d_results),)
+
+    def summed(*arguments: Any) -> Inputs:
+        return on_device(*arguments).map(lambda d: d, lambda d: jax.lax.psum(d, rows.spec[0]))
+
+    specs, count = _specs(inputs, rows), len(inputs.sequences)
+    d_padded = jax.tree.map(lambda d: _pad_rows(d, rows, "constant"), d_results)
+    gradients = _sharded(summed, rows, (specs, rows.spec, rows.spec), specs)(_pad(inputs, rows), saved, d_padded)
+    return (gradients.map(lambda d: d[:count]),)
 
 
-def _forward(
-    call: Call, projected: list[Any], operands: list[Operands], mask: Any, save: bool
-) -> list[tuple[Results, Saved]]:
-    def on_device(operands: list[Operands], projected: Any, mask: Any) -> Any:
-        return launches.forward(call, projected, operands, mask, save)
-
-    return _by_rows(on_device, call.rows, operands, projected, mask)
+_recur.defvjp(_recur_and_save, _gradients, symbolic_zeros=True)
+_jitted = jax.jit(_recur, static_argnums=0)
 
 
-def _by_rows(
-    function: Callable[..., Any], rows: NamedSharding | None, operands: list[Operands], *arrays: Any
-) -> list[Any]:
-    """`function(operands, *arrays)`, with each device on its own rows. XLA can't split a kernel by itself."""
-    if rows is None:
-        return list(function(operands, *arrays))
-    count = len(operands[0].initial[0])
-    missing = -count % rows.mesh.shape[rows.spec[0]]
+def _sharded(function: Callable[..., Any], rows: NamedSharding, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """`function`, with each device on its own rows. XLA can't split a kernel by itself."""
+    return jax.shard_map(function, mesh=rows.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
-    def pad(nested: Any) -> Any:
-        return jax.tree.map(lambda array: jnp.pad(array, [(0, missing)] + [(0, 0)] * (array.ndim - 1)), nested)
 
-    padded = [own._replace(dropout=pad(own.dropout), initial=pad(own.initial)) for own in operands]
-    own_specs = Operands(PartitionSpec(), PartitionSpec(), rows.spec, (rows.spec,) * len(operands[0].initial))
-    in_specs = ([own_specs] * len(operands), *[rows.spec] * len(arrays))
-    shared_out = jax.shard_map(function, mesh=rows.mesh, in_specs=in_specs, out_specs=rows.spec, check_vma=False)
-    return list(jax.tree.map(lambda array: array[:count], shared_out(padded, *pad(arrays))))
+def _specs(inputs: Inputs, rows: NamedSharding) -> Inputs:
+    return inputs.map(lambda _: rows.spec, lambda _: PartitionSpec())
+
+
+def _pad(inputs: Inputs, rows: NamedSharding) -> Inputs:
+    """With copies of the last row. Their gradients are zero, unless they are NaN, as that row's then are too."""
+    return inputs.map(lambda array: _pad_rows(array, rows, "edge"))
+
+
+def _pad_rows(array: Any, rows: NamedSharding, mode: str) -> Any:
+    missing = -len(array) % rows.mesh.shape[rows.spec[0]]
+    return jnp.pad(array, [(0, missing)] + [(0, 0)] * (array.ndim - 1), mode) if missing else array

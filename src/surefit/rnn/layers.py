@@ -1,12 +1,13 @@
 """From a Keras layer's call to a kernel's operands, and back from its results."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 from keras import ops
 
 from surefit.compat import keras_rnn
-from surefit.rnn.recurrence import CELLS, Direction, Inputs, Operands, Recurrence, Results
+from surefit.rnn.recurrence import CELLS, Operands, Recurrence, Results
 
 _MOST_LINES = 2**31 - 1  # the kernels count rows times steps in 32 bits
 
@@ -14,11 +15,11 @@ _MOST_LINES = 2**31 - 1  # the kernels count rows times steps in 32 bits
 def unfit_sizes(sequences: Any, mask: Any) -> str | None:
     """Why the kernel can't take these arrays. It reads raw memory, so it gets only what it was written for."""
     shape = tuple(sequences.shape)
-    if len(shape) != 3 or not all(isinstance(size, int) and size > 0 for size in shape):
+    if len(shape) != 3 or 0 in shape:
         return f"its input has shape {shape}"
-    if shape[0] * shape[1] > _MOST_LINES:
+    if (shape[0] or 1) * (shape[1] or 1) > _MOST_LINES:
         return f"its input has more than {_MOST_LINES} steps in all"
-    if mask is not None and tuple(getattr(mask, "shape", ())) != shape[:2]:
+    if mask is not None and not _fits(mask, shape[:2]):
         return f"its mask doesn't have the shape {shape[:2]}"
     return None
 
@@ -26,34 +27,45 @@ def unfit_sizes(sequences: Any, mask: Any) -> str | None:
 def unfit_values(recurrence: Recurrence, sequences: Any, states: list[Any]) -> str | None:
     if keras.backend.standardize_dtype(sequences.dtype) != recurrence.dtype:
         return f"its input is not {recurrence.dtype}"
-    expected = [(len(sequences), recurrence.units)] * CELLS[recurrence.cell].states
-    if [tuple(getattr(state, "shape", ())) for state in states] != expected:
-        return f"its initial state doesn't have the shapes {expected}"
+    shape, count = (sequences.shape[0], recurrence.units), CELLS[recurrence.cell].states
+    if len(states) != count or not all(_fits(state, shape) and state.shape[1] for state in states):
+        return f"its initial state doesn't have the shapes {[shape] * count}"
     return None
 
 
-def starting_states(layer: Any, given: Any, rows: int) -> list[Any]:
+def _fits(array: Any, sizes: Sequence[int | None]) -> bool:
+    """A TensorFlow graph may leave a size open, on either side. It is then checked as the step runs."""
+    shape = tuple(getattr(array, "shape", None) or ())
+    return len(shape) == len(sizes) and all(
+        None in pair or pair[0] == pair[1] for pair in zip(shape, sizes, strict=True)
+    )
+
+
+def starting_states(layer: Any, given: Any, sequences: Any) -> list[Any]:
     """The states that `layer` will start from when it is called with `initial_state=given`."""
     if given is None:
-        given = layer.states if layer.stateful else layer.get_initial_state(rows)
+        given = layer.states if layer.stateful else layer.get_initial_state(ops.shape(sequences)[0])
     return [ops.convert_to_tensor(state, layer.cell.compute_dtype) for state in keras.tree.flatten(given)]
 
 
-def direction(layer: Any, sequences: Any, states: list[Any], training: bool) -> Direction:
+def operands(layer: Any, sequences: Any, states: list[Any], training: bool) -> Operands:
     cell = layer.cell
-    kernel, recurrent_kernel = (
-        ops.cast(weight.value, cell.compute_dtype) for weight in (cell.kernel, cell.recurrent_kernel)
-    )
-    bias, recurrent_bias = ops.cast(cell.bias.value, cell.compute_dtype) if cell.use_bias else None, None
-    if bias is not None and bias.ndim == 2:  # of a GRU's recurrent biases, only the candidate's must stay apart
+    if sequences.shape[2] not in (None, cell.kernel.shape[0]):  # the stock layer then raises this in its own words
+        raise ValueError(f"{layer.name} takes {cell.kernel.shape[0]} features; got {sequences.shape[2]}")
+    kernel, recurrent_kernel = (_read(weight, cell.compute_dtype) for weight in (cell.kernel, cell.recurrent_kernel))
+    bias, recurrent_bias = _read(cell.bias, cell.compute_dtype) if cell.use_bias else None, None
+    if bias is not None and len(bias.shape) == 2:  # of a GRU's recurrent biases, only the candidate's must stay apart
         gates, recurrent_bias = bias[:, : -cell.units], bias[1, -cell.units :]
         bias = ops.concatenate([gates[0] + gates[1], bias[0, -cell.units :]])
     masks = keras_rnn.dropout_masks(cell, sequences, states[0]) if training else keras_rnn.DropoutMasks()
-    state_dropout = ops.stack(list(masks.state), axis=1) if masks.state else None
+    input_dropout, state_dropout = (ops.stack(list(own), axis=1) if own else None for own in masks)
     # On torch a stateful layer overwrites its states in place, before the backward pass.
     initial = tuple(map(ops.copy, states) if layer.stateful else states)
-    operands = Operands(recurrent_kernel, recurrent_bias, state_dropout, initial)
-    return Direction(Inputs(sequences, kernel, bias, masks.inputs), operands)
+    return Operands(kernel, bias, recurrent_kernel, recurrent_bias, input_dropout, state_dropout, initial)
+
+
+def _read(weight: Any, dtype: str) -> Any:
+    return ops.cast(ops.convert_to_tensor(weight.value), dtype)
 
 
 def as_inner_loop(layer: Any, results: Results, mask: Any) -> tuple[Any, Any, list[Any]]:
@@ -64,17 +76,29 @@ def as_inner_loop(layer: Any, results: Results, mask: Any) -> tuple[Any, Any, li
         zero = ops.zeros((), last.dtype)
         last = ops.where(shown[:, 0 if layer.go_backwards else -1, None], last, zero)
         outputs = None if outputs is None else ops.where(shown[:, :, None], outputs, zero)
+    if outputs is not None and mask is not None and _is_padded_as_by_cudnn(layer):
+        outputs = ops.where(mask[:, :, None], outputs, ops.zeros((), last.dtype))
     if outputs is None:
         return last, last[:, None, :], list(results.final)
     return last, ops.flip(outputs, 1) if layer.go_backwards else outputs, list(results.final)
+
+
+def _is_padded_as_by_cudnn(layer: Any) -> bool:
+    """Only on TensorFlow does cuDNN take a mask. It gives zeros at padded steps, whichever path is the faster."""
+    if keras.backend.backend() != "tensorflow":
+        return False
+    from surefit.rnn import cudnn
+
+    return cudnn.has_cudnn() and not cudnn.why_not_cudnn(layer)
 
 
 def _steps_shown(layer: Any, mask: Any) -> Any:
     """[B, T]: where the output is the state, and not zero. None for everywhere."""
     if mask is None or layer.zero_output_for_mask:
         return mask
-    if keras.backend.backend() != "torch":
+    if keras.backend.backend() == "jax":
         return None
-    # On torch a masked step repeats the last output, not the state: zero, until a step has counted.
-    counted = mask.cumsum(1)
-    return counted[:, -1:] - counted + mask > 0 if layer.go_backwards else counted > 0
+    # Elsewhere a masked step repeats the last output, not the state: zero, until a step has counted.
+    counts = ops.cast(mask, "int32")
+    counted = ops.cumsum(counts, 1)
+    return counted[:, -1:] - counted + counts > 0 if layer.go_backwards else counted > 0

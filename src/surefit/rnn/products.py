@@ -1,39 +1,70 @@
-"""The large matrix products before and after a kernel, which the framework does best. `xp` is jax.numpy or torch."""
+"""The large matrix products before and after a GPU's kernel, which the framework does best."""
 
+import functools
+import operator
 from typing import Any
 
-from surefit.rnn.launches import Gradients, Saved
-from surefit.rnn.recurrence import CELLS, Inputs, Operands, Recurrence
+from surefit.rnn.recurrence import CELLS, Operands, Recurrence
 
 
-def project(xp: Any, inputs: Inputs) -> Any:
+def project(xp: Any, sequences: Any, operands: Operands) -> Any:
     """[B, T, G * H], in memory of its own."""
-    sequences, kernel, bias, dropout = inputs
-    if dropout:
-        width = kernel.shape[1] // len(dropout)
-        shares = [(sequences * mask[:, None]) @ kernel[:, at * width :][:, :width] for at, mask in enumerate(dropout)]
-        projected = xp.concatenate(shares, axis=-1) if len(shares) > 1 else shares[0]
-    else:
-        projected = sequences @ kernel
-    if bias is not None:
-        projected += bias
+    shares = [_dropped(sequences, mask) @ operands.kernel[:, columns] for mask, columns in _input_shares(operands)]
+    projected = _side_by_side(xp, shares)
+    if operands.bias is not None:
+        projected += operands.bias
     return projected
 
 
-def operand_gradients(xp: Any, recurrence: Recurrence, operands: Operands, saved: Saved, d: Gradients) -> Operands:
-    cell, units = CELLS[recurrence.cell], recurrence.units
+def sequences_gradient(xp: Any, operands: Operands, d_sums: Any) -> Any:
+    shares = [
+        _dropped(xp.einsum("btk,fk->btf", d_sums[..., columns], operands.kernel[:, columns]), mask)
+        for mask, columns in _input_shares(operands)
+    ]
+    return functools.reduce(operator.add, shares)
+
+
+def input_weights_gradients(xp: Any, sequences: Any, operands: Operands, d_sums: Any) -> tuple[Any, Any]:
+    """Those of the kernel and the bias."""
+    shares = [
+        xp.einsum("btf,btk->fk", _dropped(sequences, mask), d_sums[..., columns])
+        for mask, columns in _input_shares(operands)
+    ]
+    return _side_by_side(xp, shares), None if operands.bias is None else xp.sum(d_sums, (0, 1))
+
+
+def recurrent_weights_gradients(
+    xp: Any, recurrence: Recurrence, operands: Operands, states: Any, extra: Any, d_sums: Any, d_last_product: Any
+) -> tuple[Any, Any]:
+    """Those of the recurrent kernel and the recurrent bias. `states` are those before each step."""
+    cell, units, dropout = CELLS[recurrence.cell], recurrence.units, operands.state_dropout
     # Gates that multiply the same vector, and whose gradients lie side by side, share one product.
-    starts = range(cell.gates) if operands.dropout is not None else (0, cell.gates - 1) if cell.has_extra else (0,)
+    starts = range(cell.gates) if dropout is not None else (0, cell.gates - 1) if cell.has_extra else (0,)
     shares = []
     for start, end in zip(starts, [*starts[1:], cell.gates], strict=True):
         is_last = end == cell.gates
-        vectors = saved.extra if is_last and cell.last_gate_is_late else saved.before[0]
-        if operands.dropout is not None:
-            vectors = vectors * operands.dropout[:, start, None]
+        vectors = extra if is_last and cell.last_gate_is_late else states
         d_products = (
-            d.last_product if is_last and cell.last_product_is_apart else d.sums[..., start * units : end * units]
+            d_last_product if is_last and cell.last_product_is_apart else d_sums[..., start * units : end * units]
         )
-        shares.append(xp.einsum("bth,btk->hk", vectors, d_products))
-    d_kernel = xp.concatenate(shares, axis=-1) if len(shares) > 1 else shares[0]
-    d_bias = None if operands.recurrent_bias is None else d.last_product.sum((0, 1))
-    return Operands(d_kernel, d_bias, None, d.initial)
+        shares.append(
+            xp.einsum("bth,btk->hk", _dropped(vectors, None if dropout is None else dropout[:, start]), d_products)
+        )
+    return _side_by_side(xp, shares), None if operands.recurrent_bias is None else xp.sum(d_last_product, (0, 1))
+
+
+def _input_shares(operands: Operands) -> list[tuple[Any, slice]]:
+    """Each dropout mask, and the kernel's columns that it is for."""
+    masks = operands.input_dropout
+    if masks is None:
+        return [(None, slice(None))]
+    width = operands.kernel.shape[1] // masks.shape[1]
+    return [(masks[:, at], slice(at * width, (at + 1) * width)) for at in range(masks.shape[1])]
+
+
+def _dropped(sequences: Any, mask: Any) -> Any:
+    return sequences if mask is None else sequences * mask[:, None]
+
+
+def _side_by_side(xp: Any, shares: list[Any]) -> Any:
+    return xp.concatenate(shares, axis=-1) if len(shares) > 1 else shares[0]

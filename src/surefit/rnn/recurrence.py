@@ -1,7 +1,10 @@
 """A recurrence described without Keras: what the kernels and the reference both compute."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from surefit.rnn.tuples import filled, flatten, rebuild
 
 ACTIVATIONS = (
     *("tanh", "sigmoid", "hard_sigmoid", "softsign", "linear"),
@@ -12,7 +15,7 @@ DTYPES = ("float32", "float16", "bfloat16")
 
 @dataclass(frozen=True)
 class Cell:
-    """What the launcher must know of a cell in kernels/cells.cu."""
+    """What the launcher must know of a cell in kernels/cells.h."""
 
     title: str
     gates: int
@@ -37,7 +40,7 @@ CELLS = {
 
 @dataclass(frozen=True)
 class Recurrence:
-    """All that a kernel is specialised on. Rows, steps, direction and mask are run-time arguments."""
+    """All that a kernel may be specialised on. Rows, steps, direction and mask are run-time arguments."""
 
     cell: str
     units: int
@@ -60,35 +63,59 @@ class Recurrence:
         return f"{CELLS[self.cell].title}({', '.join(details)})"
 
 
-class Inputs(NamedTuple):
-    """What one direction's projected inputs, [B, T, G * H], are made from."""
+class Operands(NamedTuple):
+    """One direction's arrays. All of them, and the sequences, have the recurrence's dtype."""
 
-    sequences: Any
-    """[B, T, F]"""
     kernel: Any
     """[F, G * H]"""
     bias: Any
     """[G * H], or None."""
-    dropout: tuple[Any, ...] = ()
-    """[B, F]: no mask, one for all gates, or one for each."""
-
-
-class Operands(NamedTuple):
-    """What else one direction needs. Every array, here and in `Inputs`, has the recurrence's dtype."""
-
     recurrent_kernel: Any
     """[H, G * H]"""
     recurrent_bias: Any
     """[H], for a last product that is apart, or None."""
-    dropout: Any
+    input_dropout: Any
+    """[B, 1 or G, F]: what all gates, or each, multiply the input by, or None."""
+    state_dropout: Any
     """[B, G, H]: what each gate multiplies the state by, or None."""
     initial: tuple[Any, ...]
     """[B, H] for each state."""
 
+    @property
+    def weights(self) -> tuple[Any, ...]:
+        """The arrays that have no rows."""
+        return self[:4]
 
-class Direction(NamedTuple):
-    inputs: Inputs
-    operands: Operands
+
+class Inputs(NamedTuple):
+    """All that one launch reads."""
+
+    sequences: Any
+    """[B, T, F]"""
+    mask: Any
+    """[B, T], true where a step counts, or None."""
+    directions: tuple[Operands, ...]
+
+    def map(self, on_rows: Callable[[Any], Any], on_weight: Callable[[Any], Any] = lambda weight: weight) -> "Inputs":
+        """With each array that has rows replaced by one function, and each weight by the other."""
+
+        def each(function: Callable[[Any], Any], arrays: tuple[Any, ...]) -> Any:
+            return rebuild(arrays, (None if array is None else function(array) for array in flatten(arrays)))
+
+        sequences, mask = each(on_rows, (self.sequences, self.mask))
+        parts = [(*each(on_weight, own.weights), *each(on_rows, own[len(own.weights) :])) for own in self.directions]
+        return Inputs(sequences, mask, tuple(Operands(*own) for own in parts))
+
+    def differentiable(self) -> "Inputs":
+        """With None for the masks, as the gradients have it."""
+        directions = (own._replace(input_dropout=None, state_dropout=None) for own in self.directions)
+        return Inputs(self.sequences, None, tuple(directions))
+
+    def with_arrays(self, arrays: Iterable[Any]) -> "Inputs":
+        """With `arrays` in place of those that are `differentiable`."""
+        pairs = zip(flatten(filled(self.differentiable(), arrays)), flatten(self), strict=True)
+        replaced: Inputs = rebuild(self, (old if new is None else new for new, old in pairs))
+        return replaced
 
 
 class Results(NamedTuple):

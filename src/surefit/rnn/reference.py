@@ -1,45 +1,74 @@
-"""The recurrence in plain Keras operations: what a kernel must agree with before it is used."""
+"""The recurrence in plain array operations: what a kernel must agree with before it is used.
 
+`xp` is NumPy or a framework's counterpart, and `activations` gives the function for each of Keras's names.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import keras
-from keras import ops
+from surefit.rnn import products
+from surefit.rnn.plan import Call
+from surefit.rnn.recurrence import CELLS, Inputs, Operands, Recurrence, Results
 
-from surefit.rnn.recurrence import CELLS, Operands, Recurrence, Results
+Activations = Callable[[str], Callable[[Any], Any]]
+Step = Callable[[Any, Any, tuple[Any, ...]], tuple[Any, ...]]
+"""From one step's projected inputs, whether it counts ([B, 1] or None) and the states, to the next states."""
+Loop = Callable[[Step, Any, Any, tuple[Any, ...], bool], Results]
+"""Takes a step, the projected inputs, the mask, the initial states and whether to go backwards."""
 
 
-def recur(recurrence: Recurrence, projected: Any, operands: Operands, mask: Any, go_backwards: bool) -> Results:
-    gates = CELLS[recurrence.cell].gates
-    kernels = ops.split(operands.recurrent_kernel, gates, axis=1)
+def recur(
+    xp: Any, activations: Activations, call: Call, inputs: Inputs, loop: Loop | None = None
+) -> tuple[Results, ...]:
+    results = []
+    for operands, go_backwards in zip(inputs.directions, call.go_backwards, strict=True):
+        step = functools.partial(_step, xp, activations, call.kernels.plan.recurrence, operands)
+        projected = products.project(xp, inputs.sequences, operands)
+        own = (loop or functools.partial(_unrolled, xp))(step, projected, inputs.mask, operands.initial, go_backwards)
+        results.append(own if call.return_sequences else own._replace(outputs=None))
+    return tuple(results)
 
-    def product(gate: int, vector: Any) -> Any:
-        result = (vector if operands.dropout is None else vector * operands.dropout[:, gate]) @ kernels[gate]
-        return result if operands.recurrent_bias is None or gate < gates - 1 else result + operands.recurrent_bias
 
-    states, outputs = operands.initial, {}
-    for step in sorted(range(projected.shape[1]), reverse=go_backwards):
-        advanced = _step(recurrence, ops.split(projected[:, step], gates, axis=1), states, product)
-        if mask is not None:
-            advanced = tuple(ops.where(mask[:, step, None], *pair) for pair in zip(advanced, states, strict=True))
-        states, outputs[step] = advanced, advanced[0]
-    return Results(ops.stack([outputs[step] for step in sorted(outputs)], axis=1), states)
+def _unrolled(xp: Any, step: Step, projected: Any, mask: Any, states: tuple[Any, ...], go_backwards: bool) -> Results:
+    outputs = {}
+    for time in sorted(range(projected.shape[1]), reverse=go_backwards):
+        states = step(projected[:, time], None if mask is None else mask[:, time, None], states)
+        outputs[time] = states[0]
+    return Results(xp.stack([outputs[time] for time in sorted(outputs)], 1), states)
 
 
 def _step(
-    recurrence: Recurrence, inputs: list[Any], states: tuple[Any, ...], product: Callable[[int, Any], Any]
+    xp: Any,
+    activations: Activations,
+    recurrence: Recurrence,
+    operands: Operands,
+    projected: Any,
+    counts: Any,
+    states: tuple[Any, ...],
 ) -> tuple[Any, ...]:
-    activate, open_gate = map(keras.activations.get, (recurrence.activation, recurrence.recurrent_activation))
-    state = states[0]
+    activate, open_gate = map(activations, (recurrence.activation, recurrence.recurrent_activation))
+    state, last_gate = states[0], CELLS[recurrence.cell].gates - 1
+
+    def columns(matrix: Any, gate: int) -> Any:
+        return matrix[:, gate * recurrence.units : (gate + 1) * recurrence.units]
+
+    def product(gate: int, vector: Any) -> Any:
+        dropped = vector if operands.state_dropout is None else vector * operands.state_dropout[:, gate]
+        result = dropped @ columns(operands.recurrent_kernel, gate)
+        return result if operands.recurrent_bias is None or gate < last_gate else result + operands.recurrent_bias
 
     def total(gate: int) -> Any:
-        return inputs[gate] + product(gate, state)
+        return columns(projected, gate) + product(gate, state)
 
+    advanced: tuple[Any, ...]
     if recurrence.cell == "simple":
-        return (activate(total(0)),)
-    if recurrence.cell == "lstm":
+        advanced = (activate(total(0)),)
+    elif recurrence.cell == "lstm":
         carry = open_gate(total(1)) * states[1] + open_gate(total(0)) * activate(total(2))
-        return open_gate(total(3)) * activate(carry), carry
-    update, reset = open_gate(total(0)), open_gate(total(1))
-    recalled = reset * product(2, state) if recurrence.cell == "gru" else product(2, reset * state)
-    return (update * state + (1 - update) * activate(inputs[2] + recalled),)
+        advanced = open_gate(total(3)) * activate(carry), carry
+    else:
+        update, reset = open_gate(total(0)), open_gate(total(1))
+        recalled = reset * product(2, state) if recurrence.cell == "gru" else product(2, reset * state)
+        advanced = (update * state + (1 - update) * activate(columns(projected, 2) + recalled),)
+    return advanced if counts is None else tuple(xp.where(counts, *pair) for pair in zip(advanced, states, strict=True))

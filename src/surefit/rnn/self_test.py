@@ -1,100 +1,158 @@
-"""Compares a compiled kernel with the reference. It runs in a child process, which may crash or hang.
+"""Compares a compiled kernel with the reference, which NumPy computes in float64.
 
-Stdin is the pickled place, plan and compiled image. The last line of stdout is the largest relative error.
+As a program it is a child that may crash or hang. Stdin is the pickled backend, place, plan and compiled image, and
+the last line of stdout is the largest relative error. For the CPU it imports no framework, and so takes a moment.
 """
 
-import dataclasses
+import functools
+import math
 import pickle
 import sys
+from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
-from keras import ops
 
+from surefit.bridges import numpy_launch
 from surefit.rnn import reference
 from surefit.rnn.framework import Framework, load_framework
-from surefit.rnn.launches import Call, Kernels
-from surefit.rnn.recurrence import CELLS, Direction, Inputs, Operands, Recurrence
-from surefit.rnn.tuples import flatten, rebuild
+from surefit.rnn.place import Place
+from surefit.rnn.plan import KERNEL_NAMES, Call, Kernels, Plan, Wanted
+from surefit.rnn.recurrence import CELLS, Inputs, Operands, Recurrence, Results
+from surefit.rnn.tuples import flatten, present, rebuild
 
-_STEPS, _FEATURES = 4, 3  # enough steps to use each of an exchange's two buffers twice
+Passes = Callable[[Inputs], list[Any]]
+"""The results of inference, those of training, and the gradients, as `Framework.with_gradients` has them."""
+
+_FEATURES = 3
 _GO_BACKWARDS = (False, True)
 _REPEATS = 3  # XLA may record the first run as a CUDA graph and replay it
 _CANDIDATE_GATE = 2  # in a GRU and an LSTM, the one whose sum goes through `activation`
+_NUDGE = 1e-7
 
 
-def largest_error(framework: Framework, kernels: Kernels) -> float:
-    # With two groups and these rows, each group runs two tiles in turn, one of which isn't full.
-    plan = kernels.plan
-    group = dataclasses.replace(plan.group, at_once=min(2, plan.group.at_once))
-    call = Call(dataclasses.replace(kernels, plan=dataclasses.replace(plan, group=group)), _GO_BACKWARDS, True)
-    recurrence, rows, random = plan.recurrence, max(2, 2 * plan.most_rows - 1), np.random.default_rng(0)
-    like = tuple(_draw(recurrence, rows, random) for _ in _GO_BACKWARDS)
+def _sigmoid(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
 
-    def arrange(arrays: list[Any], dropout: Any) -> tuple[Direction, ...]:
-        given = iter(arrays)
-        directions = rebuild(like, (leaf if leaf is None else next(given) for leaf in flatten(like)))
-        return tuple(Direction(inputs, operands._replace(dropout=dropout)) for inputs, operands in directions)
 
-    def fused(arrays: list[Any], dropout: Any, mask: Any) -> list[Any]:
-        return flatten(tuple(framework.recur(call, arrange(arrays, dropout), mask, _refuse)))
+ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+    "tanh": np.tanh,
+    "sigmoid": _sigmoid,
+    "hard_sigmoid": lambda x: np.clip(x / 6 + 0.5, 0, 1),
+    "softsign": lambda x: x / (1 + abs(x)),
+    "linear": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "relu6": lambda x: np.clip(x, 0, 6),
+    "leaky_relu": lambda x: np.maximum(x, 0.2 * x),
+    "elu": lambda x: np.where(x > 0, x, np.expm1(x)),
+    "selu": lambda x: 1.05070098 * np.where(x > 0, x, 1.67326324 * np.expm1(x)),
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "silu": lambda x: x * _sigmoid(x),
+    "gelu": lambda x: x * (0.5 + 0.5 * np.vectorize(math.erf)(x / math.sqrt(2))),
+}
 
-    def plain(arrays: list[Any], dropout: Any, mask: Any) -> list[Any]:
-        results = []
-        for (inputs, operands), go_backwards in zip(arrange(arrays, dropout), _GO_BACKWARDS, strict=True):
-            projected = inputs.sequences @ inputs.kernel + inputs.bias
-            results += flatten(reference.recur(recurrence, projected, operands, mask, go_backwards))
-        return results
 
-    actual, expected, errors = framework.with_gradients(fused), framework.with_gradients(plain), []
-    for _ in range(_REPEATS):
-        drawn = [leaf for _ in like for leaf in flatten(_draw(recurrence, rows, random)) if leaf is not None]
-        drawn.append(1.25 * (random.random((rows, CELLS[recurrence.cell].gates, recurrence.units)) < 0.8))
-        stored = [ops.cast(array.astype("float32"), recurrence.dtype) for array in drawn]
-        mask = ops.convert_to_tensor(random.random((rows, _STEPS)) < 0.8)
-        sides = [
-            function(arrays, dropout if recurrence.recurrent_dropout else None, mask)
-            for function, (*arrays, dropout) in ((actual, stored), (expected, [_widened(one) for one in stored]))
-        ]
-        for got, want in zip(*([ops.convert_to_numpy(_widened(one)) for one in side] for side in sides), strict=True):
-            errors.append(np.linalg.norm(got - want) / np.linalg.norm(want))
+def largest_error(backend: str, place: Place, plan: Plan, image: bytes) -> float:
+    """A gradient is checked by the change that a small nudge of its array, in a random direction, brings."""
+    plan, rows, steps = plan.for_self_test()
+    # A CPU's kernel is called in the same way by every framework.
+    framework = None if place.platform == "cpu" else load_framework(backend)
+    register = framework.register if framework else functools.partial(numpy_launch.register, threads=rows)
+    device = None if place.platform == "cpu" else place.open()
+    call = Call(
+        Kernels(plan, *(register(plan.load(device, image, name)) for name in KERNEL_NAMES)), _GO_BACKWARDS, True
+    )
+    passes = _through(framework, place, call) if framework else functools.partial(_directly, call)
+
+    def expected(inputs: Inputs) -> list[Any]:
+        return flatten(reference.recur(np, ACTIVATIONS.__getitem__, call, inputs))
+
+    random, errors = np.random.default_rng(0), list[float]()
+    for _ in range(_REPEATS if framework else 1):
+        inputs = draw(plan.recurrence, rows, steps, random)
+        found, results = passes(inputs), expected(inputs)
+        for got, want in zip(found, results * 2, strict=False):
+            errors.append(float(np.linalg.norm(got - want) / np.linalg.norm(want)))
+        for gradient, array in zip(found[2 * len(results) :], present(inputs.differentiable()), strict=True):
+            direction = random.choice([-1.0, 1.0], array.shape)
+            nudged = rebuild(inputs, (one + _NUDGE * direction if one is array else one for one in flatten(inputs)))
+            change = sum(np.sum((new - old) * (old + 1)) for new, old in zip(expected(nudged), results, strict=True))
+            errors.append(float(abs(np.sum(gradient * direction) - change / _NUDGE) / np.linalg.norm(gradient)))
     return float(np.max(errors))  # unlike the built-in, this keeps a NaN
 
 
-def _widened(array: Any) -> Any:
-    return ops.cast(array, "float32")
+def _directly(call: Call, inputs: Inputs) -> list[Any]:
+    inputs = rebuild(inputs, (one if one is None or one is inputs.mask else np.float32(one) for one in flatten(inputs)))
+    plan = call.kernels.plan
+    (untaped, _), (results, saved) = (plan.forward(np, call, inputs, save) for save in (False, True))
+    d_results = [Results(own.outputs + 1, tuple(state + 1 for state in own.final)) for own in results]
+    return [*flatten((*untaped, *results)), *present(plan.backward(np, call, inputs, saved, d_results, Wanted()))]
 
 
-def _refuse(error: Exception) -> None:
-    raise error
+def _through(framework: Framework, place: Place, call: Call) -> Passes:
+    from keras import ops
+
+    def refuse(error: Exception) -> None:
+        raise error
+
+    def fused(arrays: list[Any], inputs: Inputs) -> list[Any]:
+        return flatten(tuple(framework.recur(call, inputs.with_arrays(arrays), refuse)))
+
+    def on_device(array: Any) -> Any:
+        if array is None or array.dtype == bool:
+            return array if array is None else ops.convert_to_tensor(array)
+        return ops.cast(array.astype("float32"), call.kernels.plan.recurrence.dtype)
+
+    function = framework.with_gradients(fused)
+
+    def passes(inputs: Inputs) -> list[Any]:
+        with framework.computing_on(place, exactly=True):
+            inputs = rebuild(inputs, map(on_device, flatten(inputs)))
+            return [
+                ops.convert_to_numpy(ops.cast(one, "float32"))
+                for one in function(present(inputs.differentiable()), inputs)
+            ]
+
+    return passes
 
 
-def _draw(recurrence: Recurrence, rows: int, random: np.random.Generator) -> Direction:
+def draw(recurrence: Recurrence, rows: int, steps: int, random: np.random.Generator) -> Inputs:
     """Rounding that carries a value across a kink changes its gradient, and a sound kernel would fail.
 
-    So the projected inputs are exact in every dtype, and each unit keeps to one side of zero.
+    So the inputs and their projections are exact in every dtype, and each unit keeps to one side of zero.
     """
     cell, units = CELLS[recurrence.cell], recurrence.units
+    columns, sides = cell.gates * units, np.where(np.arange(units) % 3 == 2, -1, 1)
 
     def eighths(*shape: int, most: int) -> Any:
         return random.integers(-most, most + 1, shape) / 8
 
-    columns, sides = cell.gates * units, np.where(np.arange(units) % 3 == 2, -1, 1)
-    bias = 0.5 + eighths(cell.gates, units, most=1)
-    bias[min(_CANDIDATE_GATE, cell.gates - 1)] *= 2 * sides
-    inputs = Inputs(eighths(rows, _STEPS, _FEATURES, most=4), eighths(_FEATURES, columns, most=4), bias.ravel())
-    recurrent_kernel = random.normal(scale=0.25 * units**-0.5, size=(units, columns))
-    recurrent_bias = eighths(units, most=2) if cell.last_product_is_apart else None
-    initial = tuple(sides * random.uniform(0.1, 1, (rows, units)) for _ in range(cell.states))
-    return Direction(inputs, Operands(recurrent_kernel, recurrent_bias, None, initial))
+    def rounded(array: Any) -> Any:
+        return np.round(array * 256) / 256
+
+    def direction(input_masks: int) -> Operands:
+        bias = 0.5 + eighths(cell.gates, units, most=1)
+        bias[min(_CANDIDATE_GATE, cell.gates - 1)] *= 2 * sides
+        drops_state = recurrence.recurrent_dropout and input_masks
+        return Operands(
+            kernel=eighths(_FEATURES, columns, most=4),
+            bias=bias.ravel(),
+            recurrent_kernel=rounded(random.normal(scale=0.25 * units**-0.5, size=(units, columns))),
+            recurrent_bias=eighths(units, most=2) if cell.last_product_is_apart else None,
+            input_dropout=1.0 * (random.random((rows, input_masks, _FEATURES)) < 0.8) if input_masks else None,
+            state_dropout=1.25 * (random.random((rows, cell.gates, units)) < 0.8) if drops_state else None,
+            initial=tuple(rounded(sides * random.uniform(0.1, 1, (rows, units))) for _ in range(cell.states)),
+        )
+
+    sequences, mask = eighths(rows, steps, _FEATURES, most=4), random.random((rows, steps)) < 0.8
+    return Inputs(sequences, mask, (direction(input_masks=0), direction(cell.gates)))
 
 
 def main() -> None:
-    place, plan, image = pickle.load(sys.stdin.buffer)
-    framework = load_framework(keras.backend.backend())
-    with framework.testing_on(place):
-        print(largest_error(framework, framework.load(place.open(), plan, image)))
+    backend, place, plan, image = pickle.load(sys.stdin.buffer)
+    if place.platform != "cpu":
+        load_framework(backend).keep_process_to(place)
+    print(largest_error(backend, place, plan, image))
 
 
 if __name__ == "__main__":

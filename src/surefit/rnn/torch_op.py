@@ -1,37 +1,35 @@
 """The kernels as one differentiable torch operation. framework.py describes the functions."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import keras
 import torch
 
+from surefit.bridges import torch_launch
+from surefit.bridges.arguments import KernelError
 from surefit.compat import torch_internals
-from surefit.cuda import torch_launch
-from surefit.cuda.device import Device, KernelError
-from surefit.cuda.devices import Place
-from surefit.rnn import launches, products, reference
-from surefit.rnn.launches import Call, Kernels, Saved
-from surefit.rnn.plan import KERNEL_NAMES, Plan
-from surefit.rnn.recurrence import Direction, Results
+from surefit.cpu.processor import usable_cores
+from surefit.rnn import reference
+from surefit.rnn.place import Place
+from surefit.rnn.plan import Call, Wanted
+from surefit.rnn.recurrence import Inputs, Results
 from surefit.rnn.tuples import flatten, rebuild
 
 NAME, VERSION, RETRIES_STEPS = "torch", str(torch.__version__), False
 
+register = torch_launch.register
+
 
 def place(devices: Sequence[Any]) -> Place:
     (device,) = devices
+    if device.type == "cpu":  # the launcher gives each process of a job its share of the threads
+        return Place.on_cpu(min(usable_cores(), torch.get_num_threads()))
     if device.type != "cuda":
         return Place(device.type)
     return Place("rocm") if torch.version.hip else Place("gpu", (device.index,))
-
-
-def load(device: Device, plan: Plan, image: bytes) -> Kernels:
-    kernels = (torch_launch.register(device, image, name, plan.group) for name in KERNEL_NAMES)
-    return Kernels(plan, *(functools.partial(torch_launch.launch, kernel) for kernel in kernels))
 
 
 def is_compiling() -> bool:
@@ -45,26 +43,29 @@ def why_unfit(sequences: Any) -> str | None:
     return "it runs under activation checkpointing" if torch_internals.saved_tensors_packer() else None
 
 
-def recur(
-    call: Call, directions: tuple[Direction, ...], mask: Any, on_fallback: Callable[[Exception], None]
-) -> list[Results]:
-    with _own_precision(directions[0].inputs.sequences.device):
-        tensors = flatten(tuple((products.project(torch, inputs), operands) for inputs, operands in directions))
+def recur(call: Call, inputs: Inputs, on_fallback: Callable[[Exception], None]) -> list[Results]:
+    tensors = flatten(inputs)
     save = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
     # Inference passes through the Function too, which refuses the forward-mode tangents that a kernel would drop.
-    flat = _Recur.apply(_Job(call, directions, mask, save, on_fallback), *tensors)  # type: ignore[no-untyped-call]
-    return list(rebuild(_like_results(directions), iter(flat)))
+    flat = _Recur.apply(_Job(call, _skeleton(inputs), save, on_fallback), *tensors)  # type: ignore[no-untyped-call]
+    return list(rebuild(_like_results(inputs), iter(flat)))
 
 
-def testing_on(place: Place) -> contextlib.AbstractContextManager[Any]:
-    torch.set_float32_matmul_precision("highest")
-    scope: contextlib.AbstractContextManager[Any] = keras.device(
-        f"gpu:{place.ordinals[0]}" if place.ordinals else "cpu"
-    )
-    return scope
+def keep_process_to(place: Place) -> None:
+    """torch opens only the GPUs that it uses."""
 
 
-def with_gradients(function: Callable[..., Any]) -> Callable[..., list[Any]]:
+@contextlib.contextmanager
+def computing_on(place: Place, exactly: bool) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(keras.device(f"gpu:{place.ordinals[0]}" if place.ordinals else "cpu"))
+        if exactly:
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        yield
+
+
+def with_gradients(function: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
     def results_and_gradients(arrays: list[Any], *others: Any) -> list[Any]:
         untaped = function(arrays, *others)
         leaves = [array.detach().requires_grad_() for array in arrays]
@@ -74,92 +75,92 @@ def with_gradients(function: Callable[..., Any]) -> Callable[..., list[Any]]:
     return results_and_gradients
 
 
+def one_pass(layer: Any, sequences: Any, mask: Any, trains: bool, jit: bool) -> Callable[[], object]:
+    leaves = [sequences.requires_grad_(trains), *(weight.value for weight in layer.trainable_weights)]
+
+    def run() -> None:
+        with torch.set_grad_enabled(trains):
+            results = keras.tree.flatten(layer(sequences, mask=mask, training=trains))
+        if trains:
+            torch.autograd.grad(results, leaves, [result.detach() for result in results])
+        if sequences.is_cuda:
+            torch.cuda.synchronize(sequences.device)
+
+    return run
+
+
 @dataclass(frozen=True)
 class _Job:
     call: Call
-    directions: tuple[Direction, ...]
-    mask: Any
+    like_inputs: Inputs
     save: bool
     on_fallback: Callable[[Exception], None]
 
 
 class _Recur(torch.autograd.Function):
-    """From each direction's projected inputs and operands to its results, all flattened."""
+    """From the inputs to each direction's results, all flattened."""
 
     @staticmethod
     def forward(context: Any, job: _Job, *tensors: Any) -> tuple[Any, ...]:
-        like = tuple((None, direction.operands) for direction in job.directions)
-        projected, operands = zip(*rebuild(like, iter(tensors)), strict=True)
-        results, saved = zip(*launches.forward(job.call, projected, operands, job.mask, job.save), strict=True)
+        inputs = rebuild(job.like_inputs, iter(tensors))
+        with _own_precision(inputs.sequences.device):
+            results, saved = job.call.kernels.plan.forward(torch, job.call, inputs, job.save)
         if job.save:
-            kept = job.directions, saved, job.mask
-            leaves = flatten(kept)
-            context.save_for_backward(*leaves)
-            context.like_kept = rebuild(kept, iter([None] * len(leaves)))  # only torch may hold the tensors
-            context.call, context.on_fallback = job.call, job.on_fallback
+            context.save_for_backward(*flatten((inputs, saved)))
+            context.job, context.like_saved = job, _skeleton(saved)
             context.set_materialize_grads(False)
-        return tuple(flatten(results))
+        return tuple(flatten(tuple(results)))
 
     @staticmethod
     def backward(context: Any, *d_flat: Any) -> tuple[Any, ...]:
-        directions, saved, mask = rebuild(context.like_kept, iter(context.saved_tensors))
-        d_results = rebuild(_like_results(directions), iter(d_flat))
-        with _own_precision(saved[0].sums.device):
+        job = context.job
+        inputs, saved = rebuild((job.like_inputs, context.like_saved), iter(context.saved_tensors))
+        d_results, needs = (
+            rebuild(_like_results(inputs), iter(d_flat)),
+            rebuild(inputs, iter(context.needs_input_grad[1:])),
+        )
+        wanted = Wanted(needs.sequences, any(need for own in needs.directions for need in own.weights))
+        with _own_precision(inputs.sequences.device):
             try:
-                return None, *_gradients(context.call, directions, saved, d_results, mask)
+                if torch.is_grad_enabled():
+                    raise KernelError("a second derivative doesn't pass through a kernel")
+                return None, *flatten(job.call.kernels.plan.backward(torch, job.call, inputs, saved, d_results, wanted))
             except Exception as error:
-                gradients = _plain_gradients(context.call, directions, d_results, mask)
-                context.on_fallback(error)
+                gradients = _plain_gradients(job.call, inputs, d_results)
+                job.on_fallback(error)
                 return None, *gradients
 
 
-def _gradients(
-    call: Call, directions: tuple[Direction, ...], saved: tuple[Saved, ...], d_results: Any, mask: Any
-) -> list[Any]:
-    if torch.is_grad_enabled():
-        raise KernelError("a second derivative doesn't pass through a kernel")
-    operands = [direction.operands for direction in directions]
-    # The saved tensors stay as they are, for a graph that is retained.
-    gradients = launches.backward(call, operands, saved, d_results, mask, overwrite_saved=False)
-    return [
-        leaf
-        for own, kept, d in zip(operands, saved, gradients, strict=True)
-        for leaf in flatten((d.sums, products.operand_gradients(torch, call.kernels.plan.recurrence, own, kept, d)))
-    ]
-
-
-def _plain_gradients(call: Call, directions: tuple[Direction, ...], d_results: Any, mask: Any) -> list[Any]:
+def _plain_gradients(call: Call, inputs: Inputs, d_results: tuple[Results, ...]) -> list[Any]:
     """The same from the reference, since it is too late for the stock layer. They can be differentiated again."""
-    create_graph, gradients = torch.is_grad_enabled(), []
-    for (inputs, operands), go_backwards, d_own in zip(directions, call.go_backwards, d_results, strict=True):
-        with torch.enable_grad(), keras.device(str(inputs.sequences.device)):
-            given = products.project(torch, inputs), operands
-            # Views end the search, which would go on through the input to an earlier use of the same weights.
-            leaves = [leaf if leaf is None else leaf.view_as(leaf).requires_grad_() for leaf in flatten(given)]
-            projected, operands = rebuild(given, iter(leaves))
-            results = reference.recur(call.kernels.plan.recurrence, projected, operands, mask, go_backwards)
-            wanted = [leaf for leaf in leaves if leaf is not None]
-            found = iter(_pull_back(results, d_own, wanted, create_graph))
-        gradients += [leaf if leaf is None else next(found) for leaf in leaves]
-    return gradients
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), keras.device(str(inputs.sequences.device)):
+        # Views end the search, which would go on through the input to an earlier use of the same weights.
+        leaves = [one.view_as(one).requires_grad_() if _is_float(one) else one for one in flatten(inputs)]
+        results = reference.recur(torch, keras.activations.get, call, rebuild(inputs, iter(leaves)))
+        pairs = [(result, d) for result, d in zip(flatten(results), flatten(d_results), strict=True) if d is not None]
+        if not pairs:
+            return [None] * len(leaves)
+        outputs, d_outputs = zip(*pairs, strict=True)
+        wanted = list(filter(_is_float, leaves))
+        found = iter(torch.autograd.grad(outputs, wanted, d_outputs, create_graph=create_graph, allow_unused=True))
+    return [next(found) if _is_float(leaf) else None for leaf in leaves]
 
 
-def _pull_back(results: Results, d_results: Results, wanted: list[Any], create_graph: bool) -> Sequence[Any]:
-    pairs = zip(flatten(results), flatten(d_results), strict=True)
-    d_given = {result: d for result, d in pairs if d is not None}
-    if not d_given:
-        return [None] * len(wanted)
-    return torch.autograd.grad([*d_given], wanted, [*d_given.values()], create_graph=create_graph, allow_unused=True)
+def _is_float(leaf: Any) -> bool:
+    return leaf is not None and bool(leaf.is_floating_point())
 
 
-def _like_results(directions: tuple[Direction, ...]) -> tuple[Results, ...]:
-    return tuple(Results(None, direction.operands.initial) for direction in directions)
+def _skeleton(nested: Any) -> Any:
+    """With None for each tensor: only torch may hold them."""
+    return rebuild(nested, iter(lambda: None, True))
+
+
+def _like_results(inputs: Inputs) -> tuple[Results, ...]:
+    return tuple(Results(None, operands.initial) for operands in inputs.directions)
 
 
 def _own_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """The layer's dtype policy decides, not a `torch.autocast` around the call."""
-    return (
-        torch.autocast(device.type, enabled=False)
-        if torch.is_autocast_enabled(device.type)
-        else contextlib.nullcontext()
-    )
+    is_on = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()

@@ -1,6 +1,6 @@
 """Nested tuples, named or not, as flat lists. Keras's trees are too slow to use in each of torch's steps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 
@@ -14,3 +14,14 @@ def rebuild(like: Any, leaves: Iterator[Any]) -> Any:
     if not isinstance(like, tuple):
         return next(leaves)
     return tuple.__new__(type(like), [rebuild(part, leaves) for part in like])
+
+
+def present(nested: Any) -> list[Any]:
+    """The leaves that aren't None."""
+    return [leaf for leaf in flatten(nested) if leaf is not None]
+
+
+def filled(like: Any, leaves: Iterable[Any]) -> Any:
+    """The reverse of `present`."""
+    remaining = iter(leaves)
+    return rebuild(like, (None if leaf is None else next(remaining) for leaf in flatten(like)))

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from surefit.cache import JAX, TENSORFLOW, Cache, cache_folder
-from surefit.cache.entries import name_of
+from surefit.cache.entries import name_of, processor_kind
 from surefit.cache.folders import unusable
 from surefit.cache.lent import lent
 from surefit.compat import framework_caches, hooks
@@ -24,7 +24,7 @@ class _JaxStore:
     """JAX's own store writes in place and never replaces a damaged entry."""
 
     def __init__(self, cache: Cache) -> None:
-        self._cache, self._processor = cache, _processor()
+        self._cache, self._processor = cache, processor_kind()
 
     def get(self, key: str) -> bytes | None:
         return self._cache.read([self._processor, key])
@@ -83,7 +83,7 @@ def for_tensorflow(tf: ModuleType, gpu_kind: str, journal: Journal) -> contextli
             if not was_first or _TF_FLAG in os.environ.get("TF_XLA_FLAGS", ""):
                 return original(*arguments, **keywords)
             switches = [os.environ.get(name, "") for name in _TF_SWITCHES]
-            key = [tf.__version__, tf.__file__ or "", _processor(), gpu_kind, *switches]
+            key = [tf.__version__, tf.__file__ or "", processor_kind(), gpu_kind, *switches]
             cache = cache_folder(TENSORFLOW)
             folder = cache / name_of([*key, str(framework_caches.is_deterministic())])[:16]
             try:
@@ -113,9 +113,3 @@ def _flag_added(folder: Path) -> Iterator[None]:
         os.environ.pop("TF_XLA_FLAGS", None)
         if before is not None:
             os.environ["TF_XLA_FLAGS"] = before
-
-
-def _processor() -> str:
-    """Machines that share a home folder may not share their instructions."""
-    with Path("/proc/cpuinfo").open(encoding="ascii", errors="replace") as lines:
-        return next((line for line in lines if line.startswith(("flags", "Features"))), "")

@@ -22,6 +22,7 @@ from surefit.runtime.imports import ImportWatcher
 from surefit.watch.pulse import SharedPulse
 
 if TYPE_CHECKING:
+    from surefit.rnn.fusing import Fusing
     from surefit.runtime.job.membership import Membership
 
 current: "Session | None" = None
@@ -185,23 +186,28 @@ class Session:
         agreement = self._job.agreement if self._job else None
         self._tell_diagnosis(backend)
         uses_nnx = getattr(keras.config, "is_nnx_enabled", bool)()
+        fusing = None
+        if backend in BACKENDS and not (backend == "jax" and uses_nnx):
+            from surefit.rnn.fusing import Fusing
+
+            fusing = Fusing(self.settings, self.journal, agreement)
         # The devices are confirmed at the first step, as asking the framework now would start it.
-        if backend == "jax" and not uses_nnx:
+        if backend == "jax" and fusing:
             from surefit.runtime.jax.engine import Engine
 
             self.journal.running_on(backend, self.journal.devices)
-            Engine(self.settings, self.journal, self._on_failed_call, agreement).attach(self.turn_on)
-        elif backend == "tensorflow":
+            Engine(self.settings, self.journal, fusing, self._on_failed_call, agreement).attach(self.turn_on)
+        elif backend == "tensorflow" and fusing:
             from surefit.runtime.tensorflow.engine import Engine as TensorFlowEngine
 
             self.journal.running_on(backend, self.journal.devices)
-            TensorFlowEngine(self.settings, self.journal).attach(self.turn_on)
-        elif backend == "torch":
+            TensorFlowEngine(self.settings, self.journal, fusing).attach(self.turn_on)
+        elif backend == "torch" and fusing:
             from surefit.runtime.torch.engine import Engine as TorchEngine
 
             devices = self.journal.devices if self.settings.member else self.settings.expected_devices()[:1]
             self.journal.running_on(backend, devices)
-            TorchEngine(self.settings, self.journal, agreement).attach(self.turn_on)
+            TorchEngine(self.settings, self.journal, fusing, agreement).attach(self.turn_on)
         else:
             self.journal.running_on(backend, self.settings.expected_devices()[:1])
             if not {"parallel", "kernels"} <= set(self.settings.off):
@@ -210,9 +216,7 @@ class Session:
                 self.journal.add(
                     finding("backend-not-accelerated", "nothing is shared out or fused", seen=seen, did=did)
                 )
-        self._watch_and_checkpoint(
-            backend, is_accelerated=backend == "tensorflow" or (backend == "jax" and not uses_nnx)
-        )
+        self._watch_and_checkpoint(backend, fusing)
         if self._job:
             self._job.attach()
         self.turn_on("tracebacks without Surefit's frames", calls.hide_frames_from_callers)
@@ -223,18 +227,18 @@ class Session:
                 hide = functools.partial(tensorflow_devices.keep_off_the_gpus, backend, self.journal)
                 self.turn_on("keeping TensorFlow off the GPUs", hide)
 
-    def _watch_and_checkpoint(self, backend: str, is_accelerated: bool) -> None:
-        if self.settings.checkpoint_dir and (is_accelerated or backend == "torch"):
+    def _watch_and_checkpoint(self, backend: str, fusing: "Fusing | None") -> None:
+        if self.settings.checkpoint_dir and fusing:
             from surefit.runtime import resume
 
-            self.turn_on("checkpoints", lambda: resume.install(self.settings, self.journal))
+            self.turn_on("checkpoints", lambda: resume.install(self.settings, self.journal, fusing))
         elif self.settings.checkpoint_dir:
             seen, did = f"Keras runs on {backend}", "training without checkpoints"
             self.journal.add(finding("backend-not-accelerated", "nothing is checkpointed", seen=seen, did=did))
         self._show_compiling: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         if "watchdog" not in self.settings.off:
             self.turn_on("the watchdog", self._start_heartbeat)
-        if is_accelerated:
+        if fusing and backend != "torch":
             self.turn_on("step fusion and timings", self._follow_steps)
 
     def _follow_steps(self) -> contextlib.ExitStack:

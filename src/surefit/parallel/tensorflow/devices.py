@@ -54,6 +54,11 @@ class Placer:
         names = [device.name for device in gpus or cpus]
         return tuple(choose_devices("TensorFlow", "gpu" if gpus else "cpu", names, self._settings, self._journal))
 
+    @functools.cached_property
+    def first_device(self) -> tuple[str]:
+        """Where stock Keras computes."""
+        return ((tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU"))[0].name,)
+
     def _announce(self, devices: tuple[str, ...]) -> None:
         specs = map(tf.DeviceSpec.from_string, devices)
         self._journal.running_on("tensorflow", [f"{spec.device_type.lower()}:{spec.device_index}" for spec in specs])

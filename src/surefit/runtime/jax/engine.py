@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from surefit.cache import KERNELS, Cache, cache_folder
 from surefit.compat import hooks, keras_common, keras_jax
 from surefit.compat.hooks import Function, Hook
 from surefit.findings import describe_error, finding
@@ -14,7 +13,6 @@ from surefit.parallel.jax.layout import Layout, Placer
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import Settings
 from surefit.rnn.fusing import Fusing
-from surefit.rnn.supply import KernelSupply
 from surefit.runtime.calls import TurnOn, timed
 from surefit.runtime.jax import interrupts, weights
 from surefit.runtime.jax.step import Services, Step
@@ -28,11 +26,10 @@ class Engine:
         self,
         settings: Settings,
         journal: Journal,
+        fusing: Fusing,
         on_error: Callable[[BaseException], None],
         agreement: "Agreement | None",
     ) -> None:
-        cache = Cache(None if "cache" in settings.off else cache_folder(KERNELS), journal)
-        fusing = Fusing(KernelSupply(cache, journal), journal)
         self._services = Services(journal, Placer(settings, journal), weights.Weights(), fusing, agreement)
         self._off = settings.off
         self._on_error = on_error

@@ -20,7 +20,8 @@ from surefit.parallel.jax import batches
 from surefit.parallel.jax.layout import Layout, Placement, Placer, default_device
 from surefit.parallel.jax.pacing import paced
 from surefit.protocol.journal import Journal
-from surefit.rnn.fusing import Fusing, StepScope
+from surefit.rnn.fusing import Fusing
+from surefit.rnn.scope import StepScope
 from surefit.runtime.jax import interrupts, weights
 from surefit.runtime.jax.unplaced import Unplaced
 
@@ -136,7 +137,9 @@ class Step:
         program, rows = _Program(route, feed), layout.by_rows() if layout else None
 
         def body(state: State, batch: Any) -> Any:
-            scope = StepScope(model, route.placement.devices, rows, route.stock_layers_because)
+            scope = StepScope(
+                model, keras_jax.phase_of(state), route.placement.devices, route.stock_layers_because, rows
+            )
             try:
                 with services.fusing.during(scope):
                     results = self._body(state, batches.unpad(batch, layout) if layout else batch)

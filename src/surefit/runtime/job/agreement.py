@@ -96,10 +96,20 @@ class Agreement:
 
     def is_common(self, text: str) -> bool:
         """Whether every process has come with this one."""
+        return bool(self.agree(text, lambda texts: len({*texts}) == 1))
+
+    @property
+    def leads(self) -> bool:
+        return self.member.leads
+
+    def is_sharing(self) -> bool:
+        """Whether all processes are taking the present step together."""
+        return bool((call := self._current()) and call.is_shared)
+
+    def agree(self, note: Any, decide: Callable[[list[Any]], Any]) -> Any:
+        """What rank 0 decides from every process's note."""
         self._comparisons += 1
-        return bool(
-            meet(self.board(), self.member, f"common/{self._comparisons}", text, lambda all_: len({*all_}) == 1)
-        )
+        return meet(self.board(), self.member, f"common/{self._comparisons}", note, decide)
 
     def have_all_failed(self, where: object) -> bool:
         return have_all_failed(self.board(), self.member, f"{self._meetings}/{where}")

@@ -59,6 +59,8 @@ class Fit:
         now = {**self._identity, **{name: contents[name] for name in saved["contents"] if name in contents}}
         if difference := identity.difference({**saved["identity"], **saved["contents"]}, now):
             self._refuse(difference)
+        if "kernels" in saved:  # before the step is traced
+            self._script.fusing.restore(self._model, saved["kernels"])
         is_unbuilt = variables.difference(self._model, saved["variables"]) is not None
         random_operations = []
         if keras.backend.backend() == "tensorflow" and saved["has_stepped"] and (is_unbuilt or not saved["finished"]):
@@ -281,6 +283,7 @@ class Fit:
                 "has_validated": self._repeats_first_validation or keras_fit.has_validated(self._model),
                 "stop_training": bool(self._model.stop_training),
                 "devices": self._script.devices,
+                "kernels": self._script.fusing.save(self._model, is_finished=step is None),
                 "variables": variables.save(self._model),
                 "hyperparameters": self._hyperparameters.save(),
                 "companions": self._companions.save(),

@@ -13,6 +13,7 @@ from surefit.compat.hooks import Function
 from surefit.findings import describe_error, finding
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import Settings
+from surefit.rnn.fusing import Fusing
 from surefit.runtime.job.board import board_of
 from surefit.runtime.resume.fit import Fit
 from surefit.runtime.resume.last_step import LastStep
@@ -21,7 +22,7 @@ from surefit.runtime.resume.store import Store
 from surefit.runtime.resume.team import Team
 
 
-def install(settings: Settings, journal: Journal) -> contextlib.ExitStack:
+def install(settings: Settings, journal: Journal, fusing: Fusing) -> contextlib.ExitStack:
     """Does nothing without `settings.checkpoint_dir`."""
     if settings.checkpoint_dir is None:
         return contextlib.ExitStack()
@@ -31,7 +32,7 @@ def install(settings: Settings, journal: Journal) -> contextlib.ExitStack:
         folder.mkdir(parents=True, exist_ok=True)
     store = Store(folder, journal)
     team = Team(member, functools.partial(board_of, member), store, journal) if member else None
-    return _Run(Script(store, journal, settings.checkpoint_every, team)).install()
+    return _Run(Script(store, journal, fusing, settings.checkpoint_every, team)).install()
 
 
 class _Run:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from surefit.protocol.journal import Journal
+from surefit.rnn.fusing import Fusing
 from surefit.runtime.resume.last_step import LastStep
 from surefit.runtime.resume.store import Store
 from surefit.runtime.resume.team import Team
@@ -13,6 +14,7 @@ from surefit.runtime.resume.termination import Termination
 class Script:
     store: Store
     journal: Journal
+    fusing: Fusing
     seconds_between: float
     team: Team | None = None
     """None where the script runs in one process."""

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from surefit.compat import keras_fit, keras_tensorflow, tensorflow_graphs
+from surefit.rnn.scope import current_scope, setting
 from surefit.runtime.resume import randomness
 from surefit.runtime.tensorflow.validation import batch_spec
 
@@ -24,7 +25,8 @@ def trace(model: Any, iterator: Any) -> list[str]:
         model.distribute_strategy.run(model.train_step, args=(data,))
 
     before, weights = randomness.save(), len(model.variables)
-    nodes = tensorflow_graphs.all_nodes(tf.function(step).get_concrete_function(batch))
+    with setting(current_scope, None):  # this trace never runs
+        nodes = tensorflow_graphs.all_nodes(tf.function(step).get_concrete_function(batch))
     # What a trace draws is a constant of the step. But new layers and generators draw seeds from Python's generator.
     drawn = randomness.differing(before, randomness.save()) - {"keras"}
     if len(model.variables) != weights or (before["keras"] is None and keras_fit.global_seed() is not None):

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from surefit.compat import hooks, keras_common, keras_tensorflow
+from surefit.compat import hooks, keras_common, keras_loop, keras_rnn, keras_tensorflow
 from surefit.compat import tensorflow_distribute as distribute
 from surefit.compat.hooks import Function
 from surefit.findings import finding
@@ -19,7 +19,9 @@ from surefit.parallel.tensorflow import arrays, mirrors, splitting
 from surefit.parallel.tensorflow.devices import Placement, Placer
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import Settings
-from surefit.rnn import cudnn
+from surefit.rnn import cudnn, tensorflow_op
+from surefit.rnn.fusing import Fusing
+from surefit.rnn.scope import StepScope, current_scope, setting
 from surefit.runtime.calls import TurnOn, timed
 from surefit.runtime.tensorflow import validation
 from surefit.runtime.tensorflow.step import Stepper
@@ -55,36 +57,52 @@ def _handled_call(model: Any = None) -> _Call | None:
 
 
 class Engine:
-    def __init__(self, settings: Settings, journal: Journal) -> None:
+    def __init__(self, settings: Settings, journal: Journal, fusing: Fusing) -> None:
         self._journal = journal
-        self._is_off = "parallel" in settings.off
+        self._fusing = fusing
+        self._off = settings.off
+        self._is_parallel = False
+        self._stock_because: str | None = None
         self._placer = Placer(settings, journal)
         self._traced_for: weakref.WeakKeyDictionary[Any, Placement | None] = weakref.WeakKeyDictionary()
         self._is_attached = False
 
     def attach(self, turn_on: TurnOn) -> None:
-        if not self._is_off:
-            turn_on("data parallelism", self._install)
+        if {"parallel", "kernels"} <= set(self._off) or not turn_on("data parallelism and fused layers", self._install):
+            return
+        if "parallel" not in self._off:
+            self._is_parallel = turn_on("data parallelism", self._install_parallel)
             turn_on("cutting batches on the host", lambda: hooks.install(arrays.HOOKS))
+        if "kernels" in self._off:
+            self._stock_because = "kernels are off"
+        elif not keras_rnn.is_known_release():  # most models have no layer that this concerns, so there is no finding
+            self._stock_because = f"kernels need Keras 3.16, and this is {keras.__version__}"
+        elif not turn_on("fused layers", self._fusing.install):
+            self._stock_because = "kernels are off"
 
     def _install(self) -> contextlib.ExitStack:
-        inner_loop = cudnn.inner_loop_hook(self._journal, lambda: _call.get() is not None, splitting.is_probing)
         replacements: dict[hooks.Target, hooks.Hook] = {
             **{hooks.Target("keras:Model", name): self._hook_call for name in keras_common.CALL_NAMES},
+            **dict.fromkeys(_CALLBACK_EVENTS, _hook_callbacks),
+        }
+        undo = hooks.install(replacements, needs=[keras_common.FLATTEN_LAYERS, keras_tensorflow.CUDNN_OK])
+        undo.callback(self._detach)
+        self._is_attached = True
+        return undo
+
+    def _install_parallel(self) -> contextlib.ExitStack:
+        inner_loop = cudnn.inner_loop_hook(self._journal, lambda: _call.get() is not None, splitting.is_probing)
+        replacements: dict[hooks.Target, hooks.Hook] = {
             keras_tensorflow.STRATEGY: self._hook_strategy,
             keras_tensorflow.AUTO_JIT: self._hook_auto_jit,
             keras_tensorflow.NEW_ITERATOR: self._hook_new_iterator,
             keras_tensorflow.BUILD_IN_SCOPE: _hook_build_in_scope,
             keras_tensorflow.MAKE_TRAIN_FUNCTION: _hook_make_train_function,
             **dict.fromkeys(keras_common.INNER_LOOPS, inner_loop),
-            **dict.fromkeys(_CALLBACK_EVENTS, _hook_callbacks),
             **splitting.HOOKS,
             **mirrors.HOOKS,
         }
-        undo = hooks.install(replacements, needs=[keras_common.FLATTEN_LAYERS, keras_tensorflow.CUDNN_OK])
-        undo.callback(self._detach)
-        self._is_attached = True
-        return undo
+        return hooks.install(replacements)
 
     def _detach(self) -> None:
         self._is_attached = False
@@ -92,14 +110,15 @@ class Engine:
             keras_common.drop_step_functions(model, keras_common.is_stock_step_function)
 
     def _hook_call(self, original: Function) -> Function:
-        signature = inspect.signature(original)
+        signature, name = inspect.signature(original), original.__name__
+        phase = keras_loop.PHASES.get(name) or name.partition("_")[0]
 
         def call(model: Any, *arguments: Any, **keywords: Any) -> Any:
             if not self._is_attached:  # another library wrapped this function and still holds it
                 return original(model, *arguments, **keywords)
             with (
                 timed(original.__name__, self._journal),
-                self._calling(model, (*arguments, *keywords.values())) as current,
+                self._calling(model, phase, (*arguments, *keywords.values())) as current,
             ):
                 if original.__name__ != "fit" or not current.placement:
                     return original(model, *arguments, **keywords)
@@ -113,26 +132,42 @@ class Engine:
         return call
 
     @contextlib.contextmanager
-    def _calling(self, model: Any, arguments: tuple[Any, ...]) -> Iterator[_Call]:
+    def _calling(self, model: Any, phase: str, arguments: tuple[Any, ...]) -> Iterator[_Call]:
         outer = _call.get()
-        placement = outer.placement if outer and outer.model is model else self._placer.place(model)
+        placement = outer.placement if outer and outer.model is model else None
+        if self._is_parallel and not (outer and outer.model is model):
+            placement = self._placer.place(model)
         call = _Call(model, placement, self._journal)
         if call.placement and any(map(_replicas_may_differ_in_shape, arguments)):
             self._placer.leave_alone("its own distributed data set may pad each replica's batch to another shape")
             call.placement = None
-        self._retrace_if_moved(call)
+        scope = self._scope(call, phase)
+        if self._traced_for.get(model, False) != call.placement:
+            keras_common.drop_step_functions(model, keras_common.is_stock_step_function)
+            self._traced_for[model], scope.names = call.placement, None
+            cudnn.report_misses(
+                model, self._journal, None if scope.stock_because else tensorflow_op.place(scope.devices)
+            )
+            self._report_keras_faults(model)
         token = _call.set(call)
         try:
-            yield call
+            with self._fusing.during(scope):
+                yield call
         finally:
             _call.reset(token)
 
-    def _retrace_if_moved(self, call: _Call) -> None:
-        if self._traced_for.get(call.model, False) != call.placement:
-            keras_common.drop_step_functions(call.model, keras_common.is_stock_step_function)
-            self._traced_for[call.model] = call.placement
-            cudnn.report_paths(call.model, self._journal)
-            self._report_keras_faults(call.model)
+    def _scope(self, call: _Call, phase: str) -> StepScope:
+        """It lasts for the whole call, as Keras traces a step whenever it meets a new shape."""
+        model, stock_because = call.model, self._stock_because
+        if call.placement is None and keras_tensorflow.scripts_strategy(model):
+            stock_because = stock_because or "Surefit doesn't place this model's data"
+
+        def is_paused() -> bool:
+            is_eager_step = model.run_eagerly or tf.config.functions_run_eagerly()
+            return _call.get() is not call or splitting.is_probing() or (tf.executing_eagerly() and not is_eager_step)
+
+        devices = call.placement.devices if call.placement else self._placer.first_device
+        return StepScope(model, phase, devices, stock_because, names={}, is_paused=is_paused)
 
     def _report_keras_faults(self, model: Any) -> None:
         strategy, minor = keras_tensorflow.scripts_strategy(model), int(keras.__version__.split(".")[1])
@@ -210,7 +245,8 @@ def _hook_make_train_function(original: Function) -> Function:
         call = _handled_call(model)
         if call and call.placement and call.unchecked_validation and call.dataset is not None:
             (data, batch_size), call.unchecked_validation = call.unchecked_validation, None
-            validation.check(model, call.dataset, data, batch_size, call.placement.strategy, call.journal)
+            with setting(current_scope, None):  # its trace never runs
+                validation.check(model, call.dataset, data, batch_size, call.placement.strategy, call.journal)
         return original(model, force)
 
     return make_train_function

@@ -105,7 +105,10 @@ class Stepper:
 
 
 def _traced(step: Function, data: Any) -> Function:
-    traced: Function = tf.function(lambda data: step(data), autograph=False).get_concrete_function(data)
+    def surefit_step(data: Any) -> Any:
+        return step(data)
+
+    traced: Function = tf.function(surefit_step, autograph=False).get_concrete_function(data)
     return traced
 
 

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any
 import keras
 import torch
 
-from surefit.cache import KERNELS, Cache, cache_folder
 from surefit.compat import hooks, keras_common, keras_torch, torch_internals
 from surefit.compat.hooks import Function
 from surefit.findings import finding
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import Settings
-from surefit.rnn.fusing import Fusing, StepScope
-from surefit.rnn.supply import KernelSupply
+from surefit.rnn.fusing import Fusing
+from surefit.rnn.scope import StepScope
 from surefit.runtime.calls import TurnOn
 
 if TYPE_CHECKING:
@@ -22,9 +21,8 @@ if TYPE_CHECKING:
 
 
 class Engine:
-    def __init__(self, settings: Settings, journal: Journal, agreement: "Agreement | None") -> None:
-        cache = Cache(None if "cache" in settings.off else cache_folder(KERNELS), journal)
-        self._fusing = Fusing(KernelSupply(cache, journal), journal)
+    def __init__(self, settings: Settings, journal: Journal, fusing: Fusing, agreement: "Agreement | None") -> None:
+        self._fusing = fusing
         self._settings = settings
         self._journal = journal
         self._agreement = agreement
@@ -76,7 +74,11 @@ class Engine:
 
                     trains = attribute == "train_function"
                     function = SharedStep(model, function, trains, self._agreement, self._journal)
-                setattr(model, attribute, _Step(model, function, self._fusing, self._stock_because))
+                setattr(
+                    model,
+                    attribute,
+                    _Step(model, attribute.partition("_")[0], function, self._fusing, self._stock_because),
+                )
             return getattr(model, attribute)
 
         return make_function
@@ -91,8 +93,8 @@ def _install_splitting() -> contextlib.ExitStack:
 class _Step:
     """A model's train, test or predict function under Surefit."""
 
-    def __init__(self, model: Any, function: Function, fusing: Fusing, stock_because: str | None) -> None:
-        self._model = model
+    def __init__(self, model: Any, phase: str, function: Function, fusing: Fusing, stock_because: str | None) -> None:
+        self._model, self._phase = model, phase
         self._function = function
         self._fusing = fusing
         is_compiled = model.jit_compile and not model.run_eagerly
@@ -103,7 +105,7 @@ class _Step:
     def __call__(self, data: Any) -> Any:
         if self._names is None:  # looked up once, since the steps are short and bound by Python
             self._devices = (keras.ops.zeros(()).device,)
-        scope = StepScope(self._model, self._devices, None, self._stock_because, names=self._names)
+        scope = StepScope(self._model, self._phase, self._devices, self._stock_because, names=self._names)
         with self._fusing.during(scope):
             self._names = scope.names
             return self._function(data)

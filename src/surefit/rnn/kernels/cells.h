@@ -1,4 +1,4 @@
-// The cells: one unit's arithmetic for one step, forward and backward. recurrence.cu supplies the loop.
+// The cells: one unit's arithmetic for one step, forward and backward. gpu/ and cpu/ each supply the loop.
 //
 // A gate's product is its share of state 0 times the recurrent kernel. State 0 is also the output.
 //
@@ -6,10 +6,10 @@
 //   backward  takes `d_state` from after the step to before it, without the part that flows through the products
 //
 // The backward pass gets the sums, the states before the step, and one `extra` value if the cell has one.
-// Gates from EARLY_GATES on multiply `late_input` in place of the state, which takes a second exchange.
+// Gates from EARLY_GATES on multiply `late_input` in place of the state, which takes a second product.
 
-__device__ __forceinline__ Activated activate(float x) { return activations::ACTIVATION(x); }
-__device__ __forceinline__ Activated open_gate(float x) { return activations::RECURRENT_ACTIVATION(x); }
+INLINE Activated activate(Value x) { return activations::ACTIVATION(x); }
+INLINE Activated open_gate(Value x) { return activations::RECURRENT_ACTIVATION(x); }
 
 template <int GATE_COUNT, int STATE_COUNT>
 struct Unit {
@@ -18,40 +18,39 @@ struct Unit {
   // Whether the last gate's product has a bias, and a gradient other than that of its sum.
   static constexpr bool LAST_PRODUCT_IS_APART = false;
 
-  float sums[GATES], extra, state[STATES];
-  float d_sums[GATES], d_last_product, d_state[STATES];
+  Value sums[GATES], extra, state[STATES];
+  Value d_sums[GATES], d_last_product, d_state[STATES];
 };
 
 struct simple : Unit<1, 1> {
-  __device__ __forceinline__ void forward(const float* products) {
+  INLINE void forward(const Value* products) {
     sums[0] += products[0];
     state[0] = activate(sums[0]).value;
   }
 
-  __device__ __forceinline__ void backward() {
+  INLINE void backward() {
     d_sums[0] = d_state[0] * activate(sums[0]).slope;
-    d_state[0] = 0.f;
+    d_state[0] = all(0.f);
   }
 };
 
 struct lstm : Unit<4, 2> {
-  __device__ __forceinline__ void forward(const float* products) {
-#pragma unroll
-    for (int gate = 0; gate < GATES; ++gate) sums[gate] += products[gate];
+  INLINE void forward(const Value* products) {
+    UNROLL for (int gate = 0; gate < GATES; ++gate) sums[gate] += products[gate];
     state[1] = open_gate(sums[1]).value * state[1] + open_gate(sums[0]).value * activate(sums[2]).value;
     state[0] = open_gate(sums[3]).value * activate(state[1]).value;
   }
 
-  __device__ __forceinline__ void backward() {
+  INLINE void backward() {
     const Activated input = open_gate(sums[0]), forget = open_gate(sums[1]), output = open_gate(sums[3]);
     const Activated candidate = activate(sums[2]);
     const Activated carry = activate(forget.value * state[1] + input.value * candidate.value);
-    const float d_carry = d_state[1] + d_state[0] * output.value * carry.slope;
+    const Value d_carry = d_state[1] + d_state[0] * output.value * carry.slope;
     d_sums[0] = d_carry * candidate.value * input.slope;
     d_sums[1] = d_carry * state[1] * forget.slope;
     d_sums[2] = d_carry * input.value * candidate.slope;
     d_sums[3] = d_state[0] * carry.value * output.slope;
-    d_state[0] = 0.f;
+    d_state[0] = all(0.f);
     d_state[1] = d_carry * forget.value;
   }
 };
@@ -60,12 +59,12 @@ struct lstm : Unit<4, 2> {
 struct Blending : Unit<3, 1> {
   static constexpr bool HAS_EXTRA = true;
 
-  __device__ __forceinline__ void blend() {
-    const float update = open_gate(sums[0]).value;
+  INLINE void blend() {
+    const Value update = open_gate(sums[0]).value;
     state[0] = update * state[0] + (1.f - update) * activate(sums[2]).value;
   }
 
-  __device__ __forceinline__ void blend_backward() {
+  INLINE void blend_backward() {
     const Activated update = open_gate(sums[0]), candidate = activate(sums[2]);
     d_sums[0] = d_state[0] * (state[0] - candidate.value) * update.slope;
     d_sums[2] = d_state[0] * (1.f - update.value) * candidate.slope;
@@ -77,13 +76,13 @@ struct Blending : Unit<3, 1> {
 struct gru : Blending {
   static constexpr bool LAST_PRODUCT_IS_APART = true;
 
-  __device__ __forceinline__ void forward(const float* products) {
+  INLINE void forward(const Value* products) {
     sums[0] += products[0], sums[1] += products[1], extra = products[2];
     sums[2] += open_gate(sums[1]).value * extra;
     blend();
   }
 
-  __device__ __forceinline__ void backward() {
+  INLINE void backward() {
     const Activated reset = open_gate(sums[1]);
     blend_backward();
     d_sums[1] = d_sums[2] * extra * reset.slope;
@@ -95,21 +94,23 @@ struct gru : Blending {
 struct gru_reset_before : Blending {
   static constexpr int EARLY_GATES = 2;
 
-  __device__ __forceinline__ float late_input(const float* products) {
+  INLINE Value late_input(const Value* products) {
     return extra = open_gate(sums[1] + products[1]).value * state[0];
   }
 
-  __device__ __forceinline__ void forward(const float* products) {
+  INLINE void forward(const Value* products) {
     sums[0] += products[0], sums[1] += products[1], sums[2] += products[2];
     blend();
   }
 
-  __device__ __forceinline__ void backward() { blend_backward(); }
+  INLINE void backward() { blend_backward(); }
 
-  __device__ __forceinline__ void late_backward(float d_late_input) {
+  INLINE void late_backward(Value d_late_input) {
     const Activated reset = open_gate(sums[1]);
     d_sums[1] = d_late_input * state[0] * reset.slope;
     d_state[0] += d_late_input * reset.value;
   }
 };
 
+using Cell = CELL;
+constexpr int G = Cell::GATES, STATES = Cell::STATES;

@@ -1,4 +1,4 @@
-"""An XLA FFI handler written with ctypes, so that nothing is built at install time.
+"""XLA's FFI through ctypes, so that nothing is built at install time: handlers for kernels that have none of their own.
 
 The layouts are the leading fields of the structs in xla/ffi/api/c_api.h, which are the same in API 0.3 and 0.4.
 """
@@ -7,16 +7,21 @@ import ctypes
 import math
 import operator
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
-from dataclasses import dataclass
 from typing import Any
 
-_NEWEST_KNOWN_MINOR = 4
+from surefit.bridges.arguments import Kernel, KernelError
+from surefit.bridges.xla_call import WORDS_A_BUFFER
+
+_OLDEST_KNOWN_MINOR, _NEWEST_KNOWN_MINOR = 3, 4
 _METADATA_QUERY = 1
 _MAY_BE_RECORDED_IN_A_CUDA_GRAPH = 1
 _INTERNAL_ERROR = 13
 _FLOAT_BYTES = {10: 2, 11: 4, 16: 2}  # F16, F32 and BF16 in XLA_FFI_DataType
+
+_handlers: dict[str, Any] = {}
+"""By their kernels' names. XLA may call one for as long as the process lives."""
 
 
 def _struct(**fields: Any) -> Any:
@@ -36,13 +41,22 @@ _Integers = _struct(dtype=c_int, size=c_size_t, data=POINTER(c_int64))
 _Attributes = _extensible(size=c_int64, types=c_void_p, names=c_void_p, values=POINTER(POINTER(_Integers)))
 _ErrorRequest = _extensible(message=c_char_p, code=c_int)
 _StreamRequest = _extensible(context=c_void_p, stream=c_void_p)
+# API 0.3 has no `record`, and reads that zero as the traits, which it takes from the handler's metadata anyway.
+_Registration = _extensible(
+    name=c_char_p,
+    name_length=c_size_t,
+    platform=c_char_p,
+    platform_length=c_size_t,
+    **dict.fromkeys(("instantiate", "prepare", "initialize", "execute", "record"), c_void_p),
+    traits=c_uint32,
+)
 _Api = _extensible(
     api_version=_Version,
     internal_api=c_void_p,
     create_error=CFUNCTYPE(c_void_p, POINTER(_ErrorRequest)),
     read_error=c_void_p,
     destroy_error=c_void_p,
-    register_handler=c_void_p,
+    register_handler=CFUNCTYPE(c_void_p, POINTER(_Registration)),
     get_stream=CFUNCTYPE(c_void_p, POINTER(_StreamRequest)),
 )
 _CallFrame = _extensible(
@@ -50,16 +64,30 @@ _CallFrame = _extensible(
 )
 
 
-@dataclass(frozen=True)
-class Invocation:
-    integers: list[int]
-    """The call's one attribute, an array of int64."""
-    addresses: list[int]
-    """The operands, then the results."""
-    stream: int
+def handler_of(kernel: Kernel) -> int:
+    """The address at which XLA calls `kernel`."""
+    if kernel.xla_handler:
+        return kernel.xla_handler
+    if kernel.name not in _handlers:
+        _handlers[kernel.name] = make_handler(kernel.run, on_gpu=bool(kernel.ordinals))
+    return ctypes.cast(_handlers[kernel.name], c_void_p).value or 0
 
 
-def make_handler(execute: Callable[[Invocation], None], on_gpu: bool) -> Any:
+def register(api_address: int, kernel: Kernel) -> None:
+    """Makes `kernel` the target of custom calls with its name, in the XLA that has this XLA_FFI_Api."""
+    api, name, platform = _Api.from_address(api_address), kernel.name.encode(), b"CUDA" if kernel.ordinals else b"Host"
+    version = api.api_version
+    if version.major != 0 or not _OLDEST_KNOWN_MINOR <= version.minor <= _NEWEST_KNOWN_MINOR:
+        raise KernelError(
+            f"this XLA has version {version.major}.{version.minor} of the FFI, which Surefit doesn't know"
+        )
+    request = _Registration(ctypes.sizeof(_Registration), None, name, len(name), platform, len(platform))
+    request.execute = handler_of(kernel)
+    if api.register_handler(request):
+        raise KernelError(f"XLA refused the handler for {platform.decode()}")
+
+
+def make_handler(run: Callable[[Sequence[int], int], None], on_gpu: bool) -> Any:
     """The caller must keep the result alive for as long as XLA may call it."""
     api: Any = None
 
@@ -75,8 +103,8 @@ def make_handler(execute: Callable[[Invocation], None], on_gpu: bool) -> Any:
         elif failure := api.get_stream(request):
             return int(failure)
         integers = frame.attributes.values[0].contents
-        addresses = [buffer.data or 0 for buffer in (*_buffers(frame.operands), *_buffers(frame.results))]
-        execute(Invocation(integers.data[: integers.size], addresses, request.stream or 0))
+        buffers = [*_buffers(frame.operands), *_buffers(frame.results)]
+        run([_resolved(word, buffers) for word in integers.data[: integers.size]], request.stream or 0)
         return None
 
     def refuse(error: BaseException) -> int:
@@ -126,12 +154,19 @@ def _answer_metadata_query(frame: Any) -> bool:
     return True
 
 
+def _resolved(word: int, buffers: list[Any]) -> int:
+    if word >= 0:
+        return word
+    index, part = divmod(~word, WORDS_A_BUFFER)
+    return int(buffers[index].dims[part - 1] if part else buffers[index].data or 0)
+
+
 def _buffers(listed: Any) -> list[Any]:
     return [pointer.contents for pointer in listed.buffers[: listed.size]]
 
 
 def _fill_with_nan(frame: Any) -> None:
-    """On the CPU the kernels are under test, and an element that one never wrote must show."""
+    """In the emulator the kernels are under test, and an element that one never wrote must show."""
     operands = {buffer.data for buffer in _buffers(frame.operands)}
     for buffer in _buffers(frame.results):
         if buffer.data not in operands:

@@ -1,13 +1,13 @@
 // The loop over time, for any cell. The grid is (BLOCKS, groups). A tile is some rows of one direction, and the groups
 // take the tiles in turn.
 //
-// Shapes: B rows, T steps, H units, G gates. Arrays are dense, and in time order in either direction. plan.py defines
+// Shapes: B rows, T steps, H units, G gates. Arrays are dense, and in time order in either direction. gpu_plan.py defines
 // the capital names that no file declares.
 //
 // A step has two halves, with a barrier after each. In one, all threads multiply and leave partial sums. In the other,
 // one thread for each unit of each row adds those up and does the cell's arithmetic.
 
-// Every field is one 8-byte word; launches.py passes them in this order. A field marked "or null" may be left out.
+// Every field is one 8-byte word; gpu_launches.py passes them in this order. A field marked "or null" may be left out.
 struct Direction {
   long long go_backwards;
   Real* recurrent_kernel;

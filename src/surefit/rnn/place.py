@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from surefit.cpu.processor import Processor
 from surefit.cuda.device import Device
 from surefit.cuda.emulator import Emulator
 
@@ -14,15 +15,24 @@ class Place:
     """Where a step runs, in no framework's terms."""
 
     platform: str
-    """`gpu` for NVIDIA's, `cpu`, or the framework's name for anything else."""
+    """`gpu` for NVIDIA's, `cpu`, `emulator`, or the framework's name for anything else."""
     ordinals: tuple[int, ...] = ()
+    """This process's GPUs."""
+    threads: int = 1
+    """On the CPU, those that one device may use."""
+
+    @classmethod
+    def on_cpu(cls, threads: int) -> "Place":
+        return cls("emulator") if os.environ.get(EMULATE_VARIABLE) == "1" else cls("cpu", threads=max(1, threads))
 
     @property
     def runs_kernels(self) -> bool:
-        return self.platform == "gpu" or (self.platform == "cpu" and os.environ.get(EMULATE_VARIABLE) == "1")
+        return self.platform in ("gpu", "cpu", "emulator")
 
-    def open(self) -> Device:
+    def open(self) -> Device | Processor:
         if self.platform == "cpu":
+            return Processor(self.threads)
+        if self.platform == "emulator":
             return Emulator()
         from surefit.cuda.gpu import Gpus  # needs one of the CUDA extras
 

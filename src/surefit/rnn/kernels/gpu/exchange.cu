@@ -5,8 +5,6 @@
 // every block hears from every block, so none is more than one exchange ahead, and two buffers in turn are enough.
 // Sizes and offsets count chunks of four floats.
 
-using Cell = CELL;
-constexpr int G = Cell::GATES, STATES = Cell::STATES;
 constexpr int WIDTH = BLOCKS * UNITS;   // H, padded with units that are always zero
 constexpr int SLICES = BLOCKS * PARTS;  // the partial sums that make up one product
 constexpr int ALONE = 0, CLUSTER = 1, COOPERATIVE = 2;

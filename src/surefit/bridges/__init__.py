@@ -1,0 +1,1 @@
+"""Calls a compiled kernel on a framework's arrays, whichever device it was compiled for."""

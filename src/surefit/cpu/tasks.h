@@ -1,0 +1,139 @@
+// Runs a kernel's tasks on the framework's own threads, and gives it scratch memory. Surefit starts no thread.
+
+extern "C" void *malloc(unsigned long), free(void*);
+extern "C" int sched_yield(), madvise(void*, unsigned long, int);
+
+INLINE long least(long a, long b) { return a < b ? a : b; }
+INLINE long most(long a, long b) { return a > b ? a : b; }
+INLINE long divide_up(long a, long b) { return (a + b - 1) / b; }
+INLINE long round_up(long a, long b) { return divide_up(a, b) * b; }
+
+using Work = void (*)(void*);
+
+// The threads that a call may use. It has one of the two functions, or with a single thread neither.
+struct Pool {
+  long threads;
+  void (*parallel)(Work, void*, unsigned threads, unsigned flags);  // OpenMP's GOMP_parallel
+  bool (*schedule)(const Pool*, Work, void*);  // false if no thread will come; otherwise one does, however late
+};
+
+// Asks for huge pages. Frameworks map a large array anew in each step, and faulting it in can take as long as the step.
+INLINE void prefer_huge_pages(void* array, long bytes) {
+  constexpr long HUGE_PAGE = 2 << 20, MADV_HUGEPAGE = 14;
+  const long first = round_up((long)array, HUGE_PAGE), end = ((long)array + bytes) / HUGE_PAGE * HUGE_PAGE;
+  if (array && first < end) madvise((void*)first, end - first, MADV_HUGEPAGE);
+}
+
+// Hands out pieces of one block. Without a block it only adds up their sizes.
+struct Arena {
+  static constexpr long CACHE_LINE = 64;
+  long start = 0, used = 0;
+
+  template <typename T = float>
+  T* take(long count) {
+    const long at = used;
+    used += round_up(count * sizeof(T), CACHE_LINE);
+    return (T*)(start + at);
+  }
+};
+
+// A block of scratch memory. A few are kept for later calls, since fresh pages cost more than a small kernel does.
+class Scratch {
+ public:
+  explicit Scratch(long bytes) {
+    for (long*& spare : spares)
+      if ((block = __atomic_exchange_n(&spare, nullptr, __ATOMIC_ACQ_REL))) break;
+    if (block && *block >= bytes) return;
+    free(block);
+    if ((block = (long*)malloc(bytes + 2 * Arena::CACHE_LINE))) *block = bytes;
+    prefer_huge_pages(block, bytes);
+  }
+
+  ~Scratch() {
+    for (long*& spare : spares)
+      if (block) block = __atomic_exchange_n(&spare, block, __ATOMIC_ACQ_REL);
+    free(block);
+  }
+
+  Arena arena() const { return {block ? round_up((long)(block + 1), Arena::CACHE_LINE) : 0}; }
+
+ private:
+  static inline long* spares[4];
+  long* block;  // it starts with its size
+};
+
+// A job is a row of phases, and a phase is some tasks that may run at once:
+//
+//   long phases(), tasks(phase)
+//   void run(phase, task, worker)   `worker` is below the number of threads, and is this thread's alone
+//
+// Threads draw tasks in order, so a task waits only for tasks that are running, and any number of threads will finish.
+template <typename Job>
+class Queue {
+ public:
+  static bool run(Job& job, const Pool& pool, long threads) {
+    Queue* const queue = (Queue*)malloc(sizeof(Queue));  // a thread may come when the call has returned
+    if (!queue) return false;
+    *queue = {};
+    queue->job = &job, queue->holders = 1;
+    for (long phase = 0; phase < job.phases(); ++phase) queue->total += job.tasks(phase);
+    if (pool.parallel && threads > 1) {
+      pool.parallel(work, queue, threads, 0);
+    } else {
+      for (long helper = 1; helper < threads; ++helper) {
+        __atomic_add_fetch(&queue->holders, 1, __ATOMIC_RELAXED);
+        if (!pool.schedule(&pool, help, queue)) __atomic_sub_fetch(&queue->holders, 1, __ATOMIC_RELAXED);
+      }
+      work(queue);
+    }
+    queue->await(queue->total);
+    queue->leave();
+    return true;
+  }
+
+ private:
+  Job* job;
+  long total, drawn, done, workers, holders;
+
+  static void work(void* pointer) {
+    Queue& queue = *(Queue*)pointer;
+    const FlushDenormals flushing;
+    const long worker = __atomic_fetch_add(&queue.workers, 1, __ATOMIC_RELAXED);
+    long phase = -1, first = 0, end = 0;
+    for (long task; (task = __atomic_fetch_add(&queue.drawn, 1, __ATOMIC_RELAXED)) < queue.total;) {
+      while (task >= end) first = end, end += queue.job->tasks(++phase);
+      queue.await(first);
+      queue.job->run(phase, task - first, worker);
+      __atomic_add_fetch(&queue.done, 1, __ATOMIC_RELEASE);
+    }
+  }
+
+  static void help(void* pointer) {
+    work(pointer);
+    ((Queue*)pointer)->leave();
+  }
+
+  void await(long tasks) {
+    constexpr int SPINS = 4000;  // after them, the thread that is awaited may need this core
+    for (int spins = 0; __atomic_load_n(&done, __ATOMIC_ACQUIRE) < tasks;)
+      spins < SPINS ? ++spins : sched_yield();
+  }
+
+  void leave() {
+    if (!__atomic_sub_fetch(&holders, 1, __ATOMIC_ACQ_REL)) free(this);
+  }
+};
+
+// Runs `Job(arguments, threads)`, which also has `lay_out(Arena&)` and then `plan()`. False if memory has run out.
+template <typename Job, typename Arguments>
+bool run_job(const Arguments& arguments, const Pool& pool, long threads) {
+  Job job(arguments, threads);
+  Arena sizes;
+  job.lay_out(sizes);
+  const Scratch scratch(sizes.used);
+  Arena arena = scratch.arena();
+  if (!arena.start) return false;
+  job.lay_out(arena);
+  job.plan();
+  return Queue<Job>::run(job, pool, threads);
+}

@@ -1,0 +1,126 @@
+// Matrix products. Each element is summed in an order that depends on the depth alone, so a row's result depends
+// neither on the rows beside it nor on how they are dealt out to threads.
+
+constexpr int TILE_ROWS = 6, TILE_VECTORS = VECTOR_REGISTERS / 8;  // the sums fill three quarters of the registers
+constexpr int PANEL = TILE_VECTORS * LANES;
+constexpr long BLOCK_DEPTH = 4096 / PANEL;  // so much of a panel takes half of an L1 cache
+constexpr long BLOCK_ROWS = 8 * TILE_ROWS;
+
+struct Matrix {
+  float* data;
+  long stride, step = 1;  // between rows, and between a row's elements
+
+  INLINE float* operator[](long row) const { return data + row * stride; }
+  INLINE Matrix from(long row, long column = 0) const { return {(*this)[row] + column * step, stride, step}; }
+  INLINE Matrix transposed() const { return {data, step, stride}; }
+};
+
+// An odd number of cache lines a row, so that a column doesn't fall into one set of the cache.
+INLINE Matrix take_matrix(Arena& arena, long rows, long columns) {
+  const long stride = round_up(columns, 16) | 16;
+  return {arena.take(rows * stride), stride};
+}
+
+INLINE void copy(float* to, const float* from, long count) { __builtin_memcpy(to, from, count * sizeof(float)); }
+INLINE void clear(float* to, long count) { __builtin_memset(to, 0, count * sizeof(float)); }
+
+// `from` times `factors`, which may be null for ones.
+INLINE void copy_scaled(float* to, const float* from, const float* factors, long count) {
+  long at = 0;
+  for (; at + LANES <= count; at += LANES) store(to + at, factors ? load(from + at) * load(factors + at) : load(from + at));
+  for (; at < count; ++at) to[at] = factors ? from[at] * factors[at] : from[at];
+}
+
+INLINE void add_scaled(float* to, const float* from, const float* factors, long count) {
+  long at = 0;
+  for (; at + LANES <= count; at += LANES)
+    store(to + at, load(to + at) + (factors ? load(from + at) * load(factors + at) : load(from + at)));
+  for (; at < count; ++at) to[at] += factors ? from[at] * factors[at] : from[at];
+}
+
+// The right side of a product, as [panels, depth, PANEL] with zeros beyond its width.
+struct Packed {
+  float* data;
+  long depth, width;
+
+  static Packed take(Arena& arena, long depth, long width) {
+    return {arena.take(depth * round_up(width, PANEL)), depth, width};
+  }
+
+  void fill(Matrix source) const {
+    for (long first = 0; first < width; first += PANEL) {
+      const long columns = least(PANEL, width - first);
+      float* to = data + first * depth;
+      for (long k = 0; k < depth; ++k, to += PANEL) {
+        const float* const from = source.from(k, first).data;
+        if (columns == PANEL && source.step == 1) copy(to, from, PANEL);
+        else for (long column = 0; column < PANEL; ++column) to[column] = column < columns ? from[column * source.step] : 0.f;
+      }
+    }
+  }
+};
+
+template <int ROWS, int VECTORS>
+void multiply_tile(long depth, const Matrix& left, const float* right, const Matrix& start, const Matrix& result) {
+  Value sums[ROWS][VECTORS] = {};
+  const float* column = left.data;
+  const long stride = left.stride, step = left.step;
+  UNROLL for (int row = 0; row < ROWS; ++row) __builtin_prefetch(result[row], 1);
+#pragma GCC unroll 2
+  for (const float* const end = right + depth * PANEL; right != end; column += step, right += PANEL) {
+    Value line[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; ++v) line[v] = load(right + v * LANES);
+    UNROLL for (int row = 0; row < ROWS; ++row) {
+      const Value factor = all(column[row * stride]);
+      UNROLL for (int v = 0; v < VECTORS; ++v) multiply_add(sums[row][v], factor, line[v]);
+    }
+  }
+  const Matrix from = start, to = result;
+  UNROLL for (int row = 0; row < ROWS; ++row)
+    UNROLL for (int v = 0; v < VECTORS; ++v)
+      store(to[row] + v * LANES, from.data ? load(from[row] + v * LANES) + sums[row][v] : sums[row][v]);
+}
+
+using TileFunction = decltype(&multiply_tile<1, 1>);
+
+template <int ROWS = TILE_ROWS, int VECTORS = TILE_VECTORS>
+INLINE TileFunction tile_function(long rows, long vectors) {
+  if constexpr (ROWS > 1)
+    if (rows < ROWS) return tile_function<ROWS - 1, VECTORS>(rows, vectors);
+  if constexpr (VECTORS > 1)
+    if (vectors < VECTORS) return tile_function<ROWS, VECTORS - 1>(rows, vectors);
+  return multiply_tile<ROWS, VECTORS>;
+}
+
+constexpr Matrix ZEROS = {nullptr, 0, 0};
+
+// Memory that will be needed after some products. They fetch a little of it before each tile, while its time is free.
+struct Upcoming {
+  const float *next = nullptr, *end = nullptr;
+
+  INLINE void fetch(long depth) {
+    for (long lines = divide_up(depth, 6); lines && next < end; --lines, next += 16) __builtin_prefetch(next, 0, 2);
+  }
+};
+
+// result = start + left * right. The rows of `start` and `result` are padded to whole vectors.
+void multiply(long rows, Matrix left, const Packed& right, Matrix start, Matrix result, Upcoming* upcoming = nullptr) {
+  for (long block = 0; block < rows; block += BLOCK_ROWS) {
+    // Tiles of nearly equal height: a low one has too few sums to keep the multipliers busy.
+    const int count = least(BLOCK_ROWS, rows - block), tiles = divide_up(count, TILE_ROWS);
+    const int height = count / tiles, higher = count % tiles;
+    for (long first = 0; first < right.width; first += PANEL) {
+      const long vectors = divide_up(right.width - first, LANES);
+      const TileFunction functions[] = {tile_function(height, vectors), tile_function(height + 1, vectors)};
+      for (long k = 0; k < right.depth; k += BLOCK_DEPTH) {
+        const float* const panel = right.data + first * right.depth + k * PANEL;
+        const long depth = least(BLOCK_DEPTH, right.depth - k);
+        const Matrix from = k ? result : start;
+        for (long tile = 0, row = block; tile < tiles; row += height + (tile++ < higher)) {
+          if (upcoming) upcoming->fetch(depth);
+          functions[tile < higher](depth, left.from(row, k), panel, from.from(row, first), result.from(row, first));
+        }
+      }
+    }
+  }
+}

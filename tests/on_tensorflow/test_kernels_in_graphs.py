@@ -1,0 +1,160 @@
+"""Fused layers in TensorFlow's graphs: with and without XLA, with open sizes, and kept out of exports."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras.layers import GRU, LSTM, Bidirectional, Dense
+from models import trained
+from support import assert_exact, assert_same, normal, surefit_on
+
+from surefit.bridges import tensorflow_launch
+from surefit.rnn import self_test, supply
+from surefit.rnn.gpu_plan import gpu_plans
+from surefit.rnn.place import Place
+from surefit.rnn.plan import KERNEL_NAMES
+from surefit.rnn.recurrence import Recurrence
+
+pytestmark = [pytest.mark.gpu_too, pytest.mark.usefixtures("unproven_kernels")]
+
+X, Y = normal(11, 4, 3), normal(11, 1, seed=1)
+
+
+def model_of(*layers, **options):
+    model = keras.Sequential([keras.Input((None, 3)), *layers, Dense(1)], name="net")
+    model.compile("sgd", "mse", **options)
+    return model
+
+
+def paths_when_exact(work, findings=()):
+    return assert_exact(work, devices=1, findings=findings).paths
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"jit_compile": True}, {"run_eagerly": True}, {"steps_per_execution": 2}], ids=str
+)
+def test_rows_and_steps_may_differ_between_batches(options):
+    def batches():
+        for rows, steps in ((11, 4), (2, 1), (5, 3), (3, 2)):
+            yield X[:rows, :steps], Y[:rows]
+
+    def work():
+        model = model_of(GRU(17), **options)
+        specs = tf.TensorSpec((None, None, 3)), tf.TensorSpec((None, 1))
+        model.fit(tf.data.Dataset.from_generator(batches, output_signature=specs), verbose=0, shuffle=False)
+        return model.get_weights()
+
+    assert paths_when_exact(work) == ["fused"]
+
+
+def test_a_gpus_kernel_takes_open_sizes_on_several_devices(gpu_kernels):
+    assert assert_exact(lambda: trained(model_of(Bidirectional(GRU(17))), X, Y, batch_size=7)).paths == ["fused"] * 2
+
+
+def test_the_self_test_of_a_gpus_kernel_runs_through_tensorflow():
+    device = Place("emulator").open()
+    plan = gpu_plans(Recurrence("gru", 5, recurrent_dropout=True), device.limits)[0]
+    error = self_test.largest_error("tensorflow", Place("emulator"), plan, device.compile(plan.source(), KERNEL_NAMES))
+    assert error < supply.TOLERANCES["float32"]
+
+
+def test_kernels_need_no_sharing_out():
+    with surefit_on(2, off="parallel") as report:
+        model_of(GRU(17)).train_on_batch(X, Y)
+    assert (report.paths, report.codes) == (["fused"], [])
+
+
+class Around(keras.Layer):
+    def __init__(self, use):
+        super().__init__()
+        self.inner, self.use = LSTM(3, return_sequences=True, go_backwards=True), use
+
+    def build(self, shape):
+        self.inner.build(shape)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        return self.use(self.inner, x)
+
+
+def with_input_gradient(layer, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = layer(x, mask=x[..., 0] > -1) ** 2
+    return tape.gradient(y, x)
+
+
+def in_a_loop(layer, x):
+    return tf.while_loop(lambda turn, _: turn < 2, lambda turn, x: (turn + 1, layer(x)), (0, x), maximum_iterations=2)[
+        1
+    ]
+
+
+def on_chosen_rows(layer, x):
+    return x + tf.reduce_sum(layer(tf.boolean_mask(x, x[:, 0, 0] > 0)), 0)
+
+
+@pytest.mark.parametrize("use", [with_input_gradient, in_a_loop, on_chosen_rows])
+def test_other_uses_of_a_layer_get_stocks_numbers(use):
+    def work():
+        model = model_of(Around(use))
+        return trained(model, X, Y[..., None], batch_size=11), model.predict_on_batch(X)
+
+    assert paths_when_exact(work) == ["fused"]
+
+
+def test_under_xla_a_size_that_the_data_decides_keeps_the_layer_stock():
+    def work():
+        return model_of(Around(on_chosen_rows), jit_compile=True).predict_on_batch(X)
+
+    assert paths_when_exact(work, ["rnn-not-fused"]) == ["stock"]
+
+
+def test_an_open_size_that_turns_out_wrong_raises():
+    def with_too_few_states(layer, x):
+        state = tf.zeros((tf.shape(x)[0] - tf.cast(x[0, 0, 0] < 9, tf.int32), 3))
+        return layer(x, initial_state=[state, state])
+
+    with surefit_on(1), pytest.raises(tf.errors.InvalidArgumentError, match=r"broadcast|Incompatible"):
+        model_of(Around(with_too_few_states)).predict_on_batch(X)
+
+
+def test_a_launch_that_can_not_be_traced_costs_nothing_but_speed(monkeypatch):
+    monkeypatch.setattr(tensorflow_launch, "custom_call", None)
+
+    def work():
+        return trained(model_of(Bidirectional(LSTM(16, recurrent_dropout=0.3))), X, Y, batch_size=11)
+
+    assert paths_when_exact(work, ["kernel-step-failed"]) == ["stock"] * 2
+
+
+class WithItsOwnGraph(Around):
+    @tf.function(input_signature=[tf.TensorSpec((None, None, 3))])
+    def own(self, x):
+        return self.inner(x)
+
+    def call(self, x):
+        return self.own(x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_exported_model_holds_nothing_of_ours(tmp_path):
+    class Export(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.model.export(tmp_path / "during", verbose=False)
+
+    with surefit_on(1) as report:
+        model = model_of(WithItsOwnGraph(None), GRU(17))
+        model.fit(X, Y, verbose=0, callbacks=[Export()])
+        expected = model.predict(X, verbose=0)
+        model.export(tmp_path / "after", verbose=False)
+        tf.saved_model.save(model, tmp_path / "plain")
+    assert sorted(report.paths) == ["fused", "stock"]
+    assert "own tf.function" in report.finding("rnn-not-fused")["evidence"]
+    for folder in ("during", "after", "plain"):
+        graph = (tmp_path / folder / "saved_model.pb").read_bytes()
+        assert b"XlaCallModule" not in graph and b"surefit_" not in graph
+    loaded = tf.saved_model.load(tmp_path / "after")
+    assert_same(np.asarray(loaded.serve(X)), expected)
