@@ -8,10 +8,9 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 from duel import LOSS_TOLERANCE
-
-_SECONDS_A_SIDE = 3  # a slow side takes fewer turns
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Runner:
     value: float
     """What it computed, as one number."""
     peak_bytes: int | None
-    """On the GPU; None on the CPU."""
+    """On the GPU if there is one, and otherwise of the process."""
     path: str = ""
 
 
@@ -48,8 +47,8 @@ class Measure:
 _runner: Runner
 
 
-def contest(sides: Mapping[Hashable, Side], turns: int) -> dict[Hashable, Measure | str]:
-    """A side that fails gives its error, and stops no other."""
+def contest(sides: Mapping[Hashable, Side], turns: int, seconds_a_side: float = 3) -> dict[Hashable, Measure | str]:
+    """A side that fails gives its error, and stops no other. A slow side takes fewer turns."""
     spawn, results = multiprocessing.get_context("spawn"), {}
     with contextlib.ExitStack() as stack:
         workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in sides}
@@ -58,7 +57,7 @@ def contest(sides: Mapping[Hashable, Side], turns: int) -> dict[Hashable, Measur
         times = {name: [] for name in sides}
         for _ in range(turns):
             for name, taken in times.items():
-                if name not in errors and sum(wall for wall, _ in taken) < _SECONDS_A_SIDE:
+                if name not in errors and sum(wall for wall, _ in taken) < seconds_a_side:
                     try:
                         taken.append(workers[name].submit(_take_turn).result())
                     except Exception as error:
@@ -83,6 +82,12 @@ def _take_turn() -> tuple[float, float]:
     started = time.perf_counter()
     seconds = _runner.time()
     return time.perf_counter() - started, seconds
+
+
+def resident_bytes(is_peak: bool) -> int:
+    """This process's memory: now, or the most that it has had."""
+    lines = Path("/proc/self/status").read_text(encoding="ascii").splitlines()
+    return next(1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM" if is_peak else "VmRSS"))
 
 
 def peak_gpu_bytes(backend: str) -> int | None:

@@ -1,7 +1,6 @@
 """Times `model.fit` under Surefit beside stock Keras. It exits with 1 if the two sides' losses differ.
 
 overhead  Surefit without kernels or step fusion, on even batches. On several devices the peer is DataParallel.
-kernels   Surefit with its kernels, on one GPU.
 mirrored  On TensorFlow: Surefit beside stock Keras, both under the script's own MirroredStrategy.
 watchdog  Surefit with its watchdog, beside Surefit without it. Steps aren't fused, which would hide its cost.
 noise     Stock Keras on both sides: what this machine makes of no difference at all.
@@ -18,10 +17,8 @@ from workloads import WORKLOADS
 OVERHEAD_TARGET = 1 / 1.03
 MIRRORED_TARGET = 1 / 1.1
 WATCHDOG_TARGET = 1 / 1.02
-KERNEL_TARGETS = {"weather-gru": 3.0, "weather-bigru": 3.0}
 DEFAULT_MODELS = {
     "overhead": ["small-mlp", "weather-gru"],
-    "kernels": [name for name in WORKLOADS if not name.startswith("small-")],
     "mirrored": ["small-mlp", "weather-gru", "small-convnet"],
     "watchdog": ["small-mlp"],
     "noise": ["small-mlp"],
@@ -57,7 +54,7 @@ def mirrored(name: str, steps: int, devices: int, on_gpu: bool, with_surefit: bo
     if with_surefit:
         import surefit
 
-        surefit.enable(off="fusion")
+        surefit.enable(off="kernels,fusion")
     names = [device.name for device in tf.config.list_logical_devices("GPU" if on_gpu else "CPU")]
     with tf.distribute.MirroredStrategy(names[:devices]).scope():
         return fitting(name, steps)
@@ -97,8 +94,6 @@ def main() -> int:
     options = parse_arguments()
     platform, present, kind = in_child(jax_devices)
     on_gpu, names = platform == "gpu", options.models or DEFAULT_MODELS[options.comparison]
-    if options.comparison == "kernels" and not on_gpu:
-        sys.exit("JAX sees no GPU, and on the CPU Surefit leaves recurrent layers as they are.")
     if on_gpu and options.devices > present:
         sys.exit(f"--devices {options.devices} is more than the {present} that JAX sees.")
     if options.devices < 1 or any(WORKLOADS[name].batch_size % options.devices for name in names):
@@ -111,7 +106,6 @@ def main() -> int:
         on_jax, on_tensorflow = partial(stock, *setting), partial(mirrored, *setting)
         peer, ours, target = {
             "overhead": (on_jax, partial(under_surefit, *setting, off="kernels,fusion"), OVERHEAD_TARGET),
-            "kernels": (on_jax, partial(under_surefit, *setting, off=""), KERNEL_TARGETS.get(name)),
             "mirrored": (partial(on_tensorflow, False), partial(on_tensorflow, True), MIRRORED_TARGET),
             "watchdog": (
                 *(partial(under_surefit, *setting, off=off) for off in ("watchdog,fusion", "fusion")),

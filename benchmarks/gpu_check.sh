@@ -3,8 +3,7 @@
 #
 #   [PYTHON=python3] [WHEELS=FOLDER] benchmarks/gpu_check.sh [STAGE...]
 #
-# The stages are doctor, tests, torch, memcheck, racecheck, recurrent, runs, overhead, job and tensorflow, and on request
-# kernels.
+# The stages are doctor, tests, torch, memcheck, racecheck, recurrent, runs, overhead, job and tensorflow.
 # WHEELS holds the packages that a machine with no network lacks. They are unpacked for this run alone.
 # The plot goes to the folder PLOTS, or else to build/.
 set -u
@@ -28,7 +27,6 @@ run_stage() {
     case $1 in
         doctor) "$python" -m surefit doctor --verbose ;;
         tests) "$python" -m pytest --gpu --numprocesses 4 --quiet "$root/tests" ;;
-        kernels) "$python" "$root/benchmarks/fit.py" kernels --rounds 20 ;;
         torch) "$python" -m pytest --gpu --backend torch --numprocesses 4 --quiet "$root/tests" ;;
         memcheck | racecheck)
             # On torch, which can give each tensor an allocation of its own, so that an overrun leaves it.
@@ -36,7 +34,7 @@ run_stage() {
                 --kernel-name kne=forward --kernel-name kne=backward \
                 "$python" -m pytest --gpu --backend torch --quiet --timeout 0 "$root/tests/test_kernels.py" \
                 -k 'layout or configuration' ;;
-        recurrent | layer) "$python" "$root/benchmarks/recurrent.py" --plot "${PLOTS:-$root/build}/recurrent.svg" ;;
+        recurrent) "$python" "$root/benchmarks/recurrent.py" --plot "${PLOTS:-$root/build}/recurrent.svg" ;;
         runs)
             "$python" "$root/benchmarks/runs.py" fusion --backends jax --rounds 3 &&
                 "$python" "$root/benchmarks/runs.py" cache --rounds 3 &&

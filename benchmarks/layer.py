@@ -1,7 +1,9 @@
-"""One recurrent layer, forward and backward, on cuDNN and on Surefit's kernels: the sides that recurrent.py times.
+"""One recurrent layer, forward and backward, on torch's own layer and on Surefit's kernels.
+
+They are the sides that recurrent.py and cpu.py time. torch's layer is cuDNN's on a GPU, and oneDNN's on the CPU.
 
 Each gets the same float32 weights, inputs and output gradients, may use TF32, projects the inputs and computes every
-gradient. On torch a pass is replayed as a CUDA graph, and on JAX it is one jitted call.
+gradient. On a GPU torch replays a pass as a CUDA graph. On JAX it is one jitted call.
 """
 
 import time
@@ -10,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from contest import Runner, peak_gpu_bytes
+from contest import Runner, peak_gpu_bytes, resident_bytes
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Layer:
     steps: int = 256
     rows: int = 32
     passes: int = 20
+    layout: int = 0
+    """Which of the layouts that a run would time."""
 
     def __str__(self) -> str:
         return f"{self.cell.upper()}({self.units})"
@@ -33,7 +37,7 @@ class Layer:
         return [x, *(random.standard_normal(shape, "float32") * self.units**-0.5 for shape in shapes), d_outputs]
 
 
-def cudnn(layer: Layer) -> Runner:
+def torchs_own(layer: Layer) -> Runner:
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -52,7 +56,7 @@ def cudnn(layer: Layer) -> Runner:
         outputs = module(x)[0]
         return [outputs.detach(), *torch.autograd.grad(outputs, leaves, d_outputs)]
 
-    return _replayed(one_pass, layer.passes, "cuDNN")
+    return _replayed(one_pass, layer.passes, "cuDNN" if device == "cuda" else "oneDNN")
 
 
 def fused_on_torch(layer: Layer) -> Runner:
@@ -93,42 +97,40 @@ def fused_on_jax(layer: Layer) -> Runner:
 
 
 def _fused(layer: Layer, device: Any) -> tuple[Callable[..., Any], str]:
-    """The kernel itself, whether or not a run would choose it; the path says which."""
+    """The kernel itself, whether or not a run would choose it, and its layout."""
     import keras
 
     from surefit.cache import KERNELS, Cache, cache_folder
     from surefit.protocol.journal import Journal
-    from surefit.rnn import stock
-    from surefit.rnn.launches import Call, Kernels
-    from surefit.rnn.plan import make_plan
-    from surefit.rnn.recurrence import CELLS, Direction, Inputs, Operands, Recurrence
+    from surefit.rnn.plan import Call, Kernels
+    from surefit.rnn.recurrence import CELLS, Inputs, Operands, Recurrence
     from surefit.rnn.supply import KernelSupply
 
     journal = Journal(None, [])
     supply = KernelSupply(Cache(cache_folder(KERNELS), journal), journal)
     place = supply.framework.place([device])
-    plan = (limits := supply.limits(place)) and make_plan(Recurrence(layer.cell, layer.units), limits)
-    if not isinstance(kernels := plan and supply.get(plan, place), Kernels):
-        raise RuntimeError(f"{layer} has no kernel: {kernels or 'no plan'}")
+    plans = supply.plans(Recurrence(layer.cell, layer.units), place) or "no plan"
+    kernels = plans if isinstance(plans, str) else supply.get(plans[min(layer.layout, len(plans) - 1)], place)
+    if not isinstance(kernels, Kernels):
+        raise RuntimeError(f"{layer} has no kernel: {kernels}")
     initial = (keras.ops.zeros((layer.rows, layer.units)),) * CELLS[layer.cell].states
 
     def refuse(error: Exception) -> None:
         raise error
 
     def forward(x: Any, kernel: Any, recurrent_kernel: Any, bias: Any) -> Any:
-        direction = Direction(Inputs(x, kernel, bias), Operands(recurrent_kernel, None, None, initial))
-        return supply.framework.recur(Call(kernels, (False,), True), (direction,), None, refuse)[0].outputs
+        inputs = Inputs(x, None, (Operands(kernel, bias, recurrent_kernel, None, None, None, initial),))
+        return supply.framework.recur(Call(kernels, (False,), True), inputs, refuse)[0].outputs
 
-    passed_over = stock.is_faster(stock.Route.CUDNN, plan, limits, layer.rows, 1)
-    return forward, "a run leaves it to cuDNN" if passed_over else "fused"
+    return forward, kernels.plan.layout
 
 
 def _replayed(one_pass: Callable[[], list[Any]], passes: int, path: str) -> Runner:
     import torch
 
-    torch.set_float32_matmul_precision("high")  # cuDNN takes TF32 unasked, as JAX does
     replay, wait = one_pass, lambda: None
     if torch.cuda.is_available():
+        torch.set_float32_matmul_precision("high")  # cuDNN takes TF32 unasked, as JAX does
         wait, stream, graph = torch.cuda.synchronize, torch.cuda.Stream(), torch.cuda.CUDAGraph()
         wait()
         with torch.cuda.stream(stream):  # the libraries must have set up this stream before it is captured
@@ -139,7 +141,9 @@ def _replayed(one_pass: Callable[[], list[Any]], passes: int, path: str) -> Runn
             results = one_pass()
         replay = graph.replay
     else:
-        peak_bytes, results = None, one_pass()
+        before = resident_bytes(is_peak=False)
+        results = one_pass()
+        peak_bytes = resident_bytes(is_peak=True) - before
 
     def timed() -> float:
         started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""From the measures that recurrent.py takes to ratios and verdicts. A ratio counts only if its sides agree."""
+"""From the measures of recurrent.py and cpu.py to ratios and verdicts. A ratio counts only if its sides agree."""
 
 import statistics
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ LONGER = 10
 _NO_SLOWER = 1 / 1.03  # what Surefit may cost a stock step
 _MEAN_FIT_TARGET, _OFF_CUDNN_TARGET = 3.0, 8.0
 _OFF_CUDNN_MODELS = ("text-bilstm-masked", "dropout-lstm128", "relu-lstm50")
-_NO_MORE_MEMORY, _LINEAR = 1.0, 1.1 * LONGER
+_NO_MORE_MEMORY, LINEAR = 1.0, 1.1 * LONGER
 
 Sides = Mapping[str, Measure | str]
 """By names such as `cudnn`, `stock jax` and `surefit torch`. A string is an error."""
@@ -41,23 +41,28 @@ class Ratio:
 def of_layer(name: str, units: int, sides: Sides) -> Iterator[Ratio]:
     target = 1.5 if units <= 128 else 2.0 if units <= 256 else 1.0
     for backend in BACKENDS:
-        yield _speed_up(f"{name} on {backend}, to cuDNN", sides, f"surefit {backend}", "cudnn", target)
-    yield from _memory(f"{name} on torch, memory to cuDNN's", sides["surefit torch"], sides["cudnn"], _NO_MORE_MEMORY)
+        yield speed_up(f"{name} on {backend}, to cuDNN", sides, f"surefit {backend}", "cudnn", target)
+    yield from memory(f"{name} on torch, memory to cuDNN's", sides["surefit torch"], sides["cudnn"], _NO_MORE_MEMORY)
 
 
 def of_length(name: str, short: Sides, long: Sides) -> Iterator[Ratio]:
     for backend in BACKENDS:
-        work, pair = f"{name} on {backend} at {LONGER} x the steps", [s[f"surefit {backend}"] for s in (long, short)]
-        if error := _error(*pair):
-            yield Ratio(work, None, None, error)
-            continue
-        yield Ratio(f"{work}, time", pair[0].seconds / pair[1].seconds, _LINEAR, _times(*pair), is_speed_up=False)
-        yield from _memory(f"{work}, memory", *pair, _LINEAR)
+        yield from of_growth(
+            f"{name} on {backend} at {LONGER} x the steps", *(s[f"surefit {backend}"] for s in (long, short))
+        )
+
+
+def of_growth(work: str, large: Measure | str, small: Measure | str) -> Iterator[Ratio]:
+    if error := _error(large, small):
+        yield Ratio(work, None, None, error)
+        return
+    yield Ratio(f"{work}, time", large.seconds / small.seconds, LINEAR, _times(large, small), is_speed_up=False)
+    yield from memory(f"{work}, memory", large, small, LINEAR)
 
 
 def of_wide_layer(name: str, sides: Sides) -> Iterator[Ratio]:
     for backend in BACKENDS:
-        yield _speed_up(f"{name} on {backend}, to stock", sides, f"surefit {backend}", f"stock {backend}", _NO_SLOWER)
+        yield speed_up(f"{name} on {backend}, to stock", sides, f"surefit {backend}", f"stock {backend}", _NO_SLOWER)
 
 
 def of_fits(models: Mapping[str, Sides]) -> Iterator[Ratio]:
@@ -68,16 +73,16 @@ def of_fits(models: Mapping[str, Sides]) -> Iterator[Ratio]:
             fastest = min(stock, key=lambda side: getattr(stock[side], "seconds", 0))  # a failed one might have been
             target = _OFF_CUDNN_TARGET if name in _OFF_CUDNN_MODELS else None
             # Each backend draws its own first weights, so only the same one can confirm the loss.
-            ratio = _speed_up(f"fit {name} on {backend}, to {fastest}", sides, ours, fastest, target, own_stock)
+            ratio = speed_up(f"fit {name} on {backend}, to {fastest}", sides, ours, fastest, target, own_stock)
             values.append(ratio.value)
             yield ratio
             work = f"fit {name} on {backend}, memory to stock's"
-            yield from _memory(work, sides[ours], sides[own_stock], _NO_MORE_MEMORY)
+            yield from memory(work, sides[ours], sides[own_stock], _NO_MORE_MEMORY)
         mean, detail = (None, "a model is missing") if None in values else (statistics.geometric_mean(values), "")
         yield Ratio(f"fit on {backend}, geometric mean", mean, _MEAN_FIT_TARGET, detail)
 
 
-def _speed_up(work: str, sides: Sides, ours: str, peer: str, target: float | None, witness: str = "") -> Ratio:
+def speed_up(work: str, sides: Sides, ours: str, peer: str, target: float | None, witness: str = "") -> Ratio:
     ours, peer, witness = sides[ours], sides[peer], sides[witness or peer]
     if error := _error(ours, peer, witness):
         return Ratio(work, None, target, error)
@@ -86,7 +91,7 @@ def _speed_up(work: str, sides: Sides, ours: str, peer: str, target: float | Non
     return Ratio(work, peer.seconds / ours.seconds, target, f"{_times(peer, ours)}; {ours.path}")
 
 
-def _memory(work: str, first: Measure | str, second: Measure | str, target: float) -> Iterator[Ratio]:
+def memory(work: str, first: Measure | str, second: Measure | str, target: float) -> Iterator[Ratio]:
     if not _error(first, second) and first.peak_bytes and second.peak_bytes:
         detail = f"{first.peak_bytes / 1e6:.1f} MB / {second.peak_bytes / 1e6:.1f} MB"
         yield Ratio(work, first.peak_bytes / second.peak_bytes, target, detail, is_speed_up=False)

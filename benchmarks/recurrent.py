@@ -16,7 +16,7 @@ from pathlib import Path
 import layer
 import plot
 import ratios
-from contest import Runner, Side, contest, peak_gpu_bytes
+from contest import Runner, Side, contest, peak_gpu_bytes, resident_bytes
 from duel import in_child, jax_devices
 from layer import Layer
 from workloads import WORKLOADS, Workload
@@ -47,11 +47,15 @@ SMOKE = Programme([_TINY], [_TINY], [dataclasses.replace(_TINY, units=513)], {"w
 
 
 def fitting(work: str | Layer, steps: int, with_surefit: bool) -> Runner:
-    """`work` names a workload, or is a layer with a one-unit output behind it."""
+    """`work` names a workload, or is a layer with a one-unit output behind it.
+
+    Layers take their kernels untimed, as these few steps wouldn't repay the timing.
+    """
     import surefit
     from surefit.runtime import session
 
     if with_surefit:
+        os.environ["SUREFIT_KERNELS"] = "always"
         surefit.enable(off="parallel")
     import keras
 
@@ -72,7 +76,12 @@ def fitting(work: str | Layer, steps: int, with_surefit: bool) -> Runner:
 
     epoch()
     paths = {one.path for one in session.current.journal.layers.values()} if with_surefit else ()
-    return Runner(epoch, clock.loss, peak_gpu_bytes(keras.backend.backend()), " and ".join(sorted(paths)))
+    return Runner(
+        epoch,
+        clock.loss,
+        peak_gpu_bytes(keras.backend.backend()) or resident_bytes(is_peak=True),
+        " and ".join(sorted(paths)),
+    )
 
 
 def _around(one: Layer) -> Workload:
@@ -95,7 +104,7 @@ def contests(programme: Programme, stock_backends: tuple[str, ...]) -> Iterator[
         }
 
     for one in programme.layers:
-        yield one, {"cudnn": Side("torch", partial(layer.cudnn, one)), **fused(one)}
+        yield one, {"cudnn": Side("torch", partial(layer.torchs_own, one)), **fused(one)}
     for one in programme.lengthened:
         yield ("long", one), fused(dataclasses.replace(one, steps=one.steps * ratios.LONGER))
     for name, steps in programme.models.items():

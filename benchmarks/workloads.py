@@ -30,7 +30,7 @@ class Workload:
             x = (random.integers(1, _WORDS, shape) * (np.arange(shape[1]) >= shape[1] - lengths)).astype("int32")
             signal = lengths / shape[1]
         else:
-            x = random.standard_normal(shape, "float32")
+            x = 0.3 * random.standard_normal(shape, "float32")  # with larger inputs, the relu layer diverges
             signal = np.tanh(x[..., :3].sum(-1, keepdims=True))
         start = keras.Input(self.row_shape, dtype=x.dtype.name)
         model = keras.Sequential([start, *self.layers(keras.layers), keras.layers.Dense(1)])

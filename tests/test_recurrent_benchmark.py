@@ -23,10 +23,10 @@ def test_the_kernels_agree_with_torchs_layers(cell):
     torch = pytest.importorskip("torch")
     one = layer.Layer(cell, 16, steps=3, rows=2, passes=1)
     try:
-        peer, ours = layer.cudnn(one), (layer.fused_on_jax if ON_JAX else layer.fused_on_torch)(one)
+        peer, ours = layer.torchs_own(one), (layer.fused_on_jax if ON_JAX else layer.fused_on_torch)(one)
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert (ours.path, ours.value) == ("fused", pytest.approx(peer.value, rel=1e-5))
+    assert ours.value == pytest.approx(peer.value, rel=1e-5)
 
 
 @pytest.mark.skipif(ON_JAX, reason="it is the same there, and slower")

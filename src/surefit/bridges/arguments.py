@@ -5,6 +5,7 @@ null.
 """
 
 import ctypes
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -64,7 +65,9 @@ class Result:
 
     @classmethod
     def like(cls, array: Any, overwrite: bool = False) -> "Result":
-        shape = tuple(size_of(array, axis) for axis in range(len(array.shape)))
+        shape = tuple(array.shape)
+        if None in shape:
+            shape = tuple(size_of(array, axis) for axis in range(len(shape)))
         return cls(shape, dtype_of(array), array if overwrite else None)
 
 
@@ -77,14 +80,20 @@ class Counters:
 
 Launch = Callable[[Sequence[Any]], dict[Result, Any]]
 """Runs a kernel on its fields, and gives the array for each `Result` among them."""
+_NO_ARRAYS = int, Size, Result, Counters
 
 
 def is_array(field: Any) -> bool:
-    return not (field is None or isinstance(field, int | Size | Result | Counters))
+    return not (field is None or isinstance(field, _NO_ARRAYS))
 
 
 def dtype_of(array: Any) -> str:
-    return str(getattr(array.dtype, "name", array.dtype)).removeprefix("torch.")
+    return _name_of(array.dtype)
+
+
+@functools.cache
+def _name_of(dtype: Any) -> str:
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
 
 
 def check_dtypes(fields: Sequence[Any], dtype: str) -> None:

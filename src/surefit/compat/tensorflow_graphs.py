@@ -1,7 +1,10 @@
 """Private names with which TensorFlow reaches the functions inside a graph."""
 
+import traceback
+from collections.abc import Sequence
 from typing import Any
 
+from tensorflow.python.eager import record
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util, control_flow_util_v2
 
@@ -35,6 +38,16 @@ def operations_under_xla() -> set[str]:
         types.update(op.type for op in graph.get_operations())
         graph = graph.outer_graph
     return types
+
+
+def is_taped(tensors: Sequence[Any]) -> bool:
+    """Whether a GradientTape could be asked for a gradient that passes through one of them."""
+    return bool(record.should_record_backprop(list(tensors)))
+
+
+def is_in_graph_gradients() -> bool:
+    """Whether `tf.gradients`, which needs no tape, has called this."""
+    return any(frame.f_code.co_name == GRAPH_GRADIENTS.name for frame, _ in traceback.walk_stack(None))
 
 
 def loop_parts(op: Any) -> tuple[Any, Any]:

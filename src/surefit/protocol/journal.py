@@ -49,6 +49,8 @@ class Journal:
         self.calls: dict[str, dict[str, float]] = {}
         self._spent: dict[float, dict[str, float]] = {}
         """For each start of the script, by when it was."""
+        self.seconds_on_kernels = 0.0
+        """Spent compiling, testing and timing them, which a step's later compiles don't repeat."""
         self.stalls: list[dict[str, Any]] = []
         self.crashes: list[dict[str, Any]] = []
         self.restarts = 0

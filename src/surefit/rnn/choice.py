@@ -1,6 +1,7 @@
 """Decides between a kernel and the stock layer, and says which path each layer takes and why."""
 
 import math
+import time
 import weakref
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -89,12 +90,14 @@ class Chooser:
         # Speed must not decide where the two differ, or the outcome would depend on the batch size.
         misorders = is_swapped or (reversing and not is_one_call) or self.needs_generic_loop(together[0])
         differs = misorders or any(stock.fails(*route) for route in routes)
+        started = time.monotonic()
         if differs or place.platform == "emulator":
             verdict: Verdict | None = self._verdicts.settled(trial, place, ALWAYS)
         else:
             verdict = self._measured(trial, place, scope, "cudnn" if routes[0][0] else framework.NAME)
 
         kernels = self._verdicts.kernels(trial, place, verdict) if verdict and verdict.layout is not None else None
+        self._journal.seconds_on_kernels += time.monotonic() - started
         if not isinstance(kernels, Kernels):
             for layer in together:
                 self._pass_over(layer, scope, Verdict(None, kernels) if kernels else verdict)

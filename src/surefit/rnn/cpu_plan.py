@@ -15,7 +15,7 @@ from surefit.bridges.arguments import Kernel, Result, size_of
 from surefit.cpu import processor
 from surefit.findings import plural
 from surefit.rnn.plan import Call, Wanted, launched, source_of
-from surefit.rnn.recurrence import CELLS, Inputs, Operands, Recurrence, Results
+from surefit.rnn.recurrence import CELLS, Inputs, Recurrence, Results
 
 _FILES = ("activations.h", "cells.h", "cpu/matrices.h", "cpu/layer.h", "cpu/forward.h", "cpu/backward.h")
 _MOST_LANES = 16
@@ -65,12 +65,9 @@ class CpuPlan:
     def backward(
         self, xp: Any, call: Call, inputs: Inputs, saved: Any, d_results: Sequence[Results], wanted: Wanted
     ) -> Inputs:
-        def gradients_of(operands: Operands) -> tuple[Result | None, Operands]:
-            weights = [Result.like(one) if wanted.weights and one is not None else None for one in operands.weights]
-            d_operands = Operands(*weights, None, None, tuple(map(Result.like, operands.initial)))  # type: ignore[call-arg, arg-type]
-            return Result.like(inputs.sequences) if wanted.sequences else None, d_operands
-
-        gradients = tuple(map(gradients_of, inputs.directions))
+        directions = (own if wanted.weights else own.without_weights() for own in inputs.directions)
+        like = Inputs(None, None, tuple(directions)).differentiable().map(Result.like, Result.like)
+        gradients = tuple((Result.like(inputs.sequences) if wanted.sequences else None, own) for own in like.directions)
         fields = self._fields(call, inputs, tuple(zip(saved, d_results, gradients, strict=True)))
         d_sequences, d_directions = zip(*launched(call.kernels.backward, "float32", fields, gradients), strict=True)
         return Inputs(functools.reduce(operator.add, d_sequences) if wanted.sequences else None, None, d_directions)

@@ -45,7 +45,8 @@ class GpuLaunches:
 
     def forward(self, xp: Any, call: Call, inputs: Inputs, save: bool) -> tuple[list[Results], Any]:
         cell, given, wanted = CELLS[self.recurrence.cell], [], []
-        for own in inputs.directions:
+        for operands in inputs.directions:
+            own = products.with_last_recurrent_bias(xp, operands, self.recurrence.units)
             projected = products.project(xp, inputs.sequences, own)
             shape = size_of(projected, 0), size_of(projected, 1), self.recurrence.units
             outputs, extra, *before = (

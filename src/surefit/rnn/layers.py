@@ -54,9 +54,8 @@ def operands(layer: Any, sequences: Any, states: list[Any], training: bool) -> O
         raise ValueError(f"{layer.name} takes {cell.kernel.shape[0]} features; got {sequences.shape[2]}")
     kernel, recurrent_kernel = (_read(weight, cell.compute_dtype) for weight in (cell.kernel, cell.recurrent_kernel))
     bias, recurrent_bias = _read(cell.bias, cell.compute_dtype) if cell.use_bias else None, None
-    if bias is not None and len(bias.shape) == 2:  # of a GRU's recurrent biases, only the candidate's must stay apart
-        gates, recurrent_bias = bias[:, : -cell.units], bias[1, -cell.units :]
-        bias = ops.concatenate([gates[0] + gates[1], bias[0, -cell.units :]])
+    if bias is not None and len(bias.shape) == 2:  # a GRU's, with `reset_after`
+        bias, recurrent_bias = ops.unstack(bias)
     masks = keras_rnn.dropout_masks(cell, sequences, states[0]) if training else keras_rnn.DropoutMasks()
     input_dropout, state_dropout = (ops.stack(list(own), axis=1) if own else None for own in masks)
     # On torch a stateful layer overwrites its states in place, before the backward pass.
@@ -65,7 +64,7 @@ def operands(layer: Any, sequences: Any, states: list[Any], training: bool) -> O
 
 
 def _read(weight: Any, dtype: str) -> Any:
-    return ops.cast(ops.convert_to_tensor(weight.value), dtype)
+    return ops.convert_to_tensor(weight.value, dtype)
 
 
 def as_inner_loop(layer: Any, results: Results, mask: Any) -> tuple[Any, Any, list[Any]]:

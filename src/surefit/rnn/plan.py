@@ -16,7 +16,7 @@ KERNEL_NAMES = ("forward", "backward")
 
 
 class Wanted(NamedTuple):
-    """Which gradients are needed, besides those of the initial states. A plan may give the others all the same."""
+    """Which gradients are needed, besides those of the initial states."""
 
     sequences: bool = True
     weights: bool = True
@@ -81,6 +81,11 @@ def source_of(recurrence: Recurrence, files: Sequence[str], **constants: object)
         "RECURRENT_ACTIVATION": recurrence.recurrent_activation,
         "ZERO_IS_POSITIVE": int(recurrence.zero_is_positive),
     }
+    for prefix, name in (("", recurrence.activation), ("GATE_", recurrence.recurrent_activation)):
+        # Half precision would round a value near 1 so coarsely that little of its slope is left.
+        keeps_value = name in ("tanh", "sigmoid") and recurrence.dtype == "float32"
+        constants[f"{prefix}KEEPS_VALUE"] = int(keeps_value)
+        constants[f"{prefix}FROM_KEPT"] = f"{'from_value' if keeps_value else 'activations'}::{name}"
     texts = [(Path(__file__).with_name("kernels") / name).read_text(encoding="utf-8") for name in files]
     return "\n".join([*(f"#define {name} {value}" for name, value in constants.items()), *texts])
 

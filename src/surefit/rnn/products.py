@@ -7,6 +7,15 @@ from typing import Any
 from surefit.rnn.recurrence import CELLS, Operands, Recurrence
 
 
+def with_last_recurrent_bias(xp: Any, operands: Operands, units: int) -> Operands:
+    """The other gates' recurrent biases only add to their sums, and so join the input's bias."""
+    bias, recurrent = operands.bias, operands.recurrent_bias
+    if recurrent is None:
+        return operands
+    joined = _side_by_side(xp, [bias[:-units] + recurrent[:-units], bias[-units:]])
+    return operands._replace(bias=joined, recurrent_bias=recurrent[-units:])
+
+
 def project(xp: Any, sequences: Any, operands: Operands) -> Any:
     """[B, T, G * H], in memory of its own."""
     shares = [_dropped(sequences, mask) @ operands.kernel[:, columns] for mask, columns in _input_shares(operands)]
@@ -50,7 +59,10 @@ def recurrent_weights_gradients(
         shares.append(
             xp.einsum("bth,btk->hk", _dropped(vectors, None if dropout is None else dropout[:, start]), d_products)
         )
-    return _side_by_side(xp, shares), None if operands.recurrent_bias is None else xp.sum(d_last_product, (0, 1))
+    if operands.recurrent_bias is None:
+        return _side_by_side(xp, shares), None
+    d_biases = [xp.sum(d_sums, (0, 1))[:-units], xp.sum(d_last_product, (0, 1))]
+    return _side_by_side(xp, shares), _side_by_side(xp, d_biases)
 
 
 def _input_shares(operands: Operands) -> list[tuple[Any, slice]]:

@@ -73,7 +73,7 @@ class Operands(NamedTuple):
     recurrent_kernel: Any
     """[H, G * H]"""
     recurrent_bias: Any
-    """[H], for a last product that is apart, or None."""
+    """[G * H], in a cell whose last product is apart, or None."""
     input_dropout: Any
     """[B, 1 or G, F]: what all gates, or each, multiply the input by, or None."""
     state_dropout: Any
@@ -85,6 +85,9 @@ class Operands(NamedTuple):
     def weights(self) -> tuple[Any, ...]:
         """The arrays that have no rows."""
         return self[:4]
+
+    def without_weights(self) -> "Operands":
+        return self._replace(kernel=None, bias=None, recurrent_kernel=None, recurrent_bias=None)
 
 
 class Inputs(NamedTuple):

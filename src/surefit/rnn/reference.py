@@ -9,7 +9,7 @@ from typing import Any
 
 from surefit.rnn import products
 from surefit.rnn.plan import Call
-from surefit.rnn.recurrence import CELLS, Inputs, Operands, Recurrence, Results
+from surefit.rnn.recurrence import Inputs, Operands, Recurrence, Results
 
 Activations = Callable[[str], Callable[[Any], Any]]
 Step = Callable[[Any, Any, tuple[Any, ...]], tuple[Any, ...]]
@@ -48,7 +48,7 @@ def _step(
     states: tuple[Any, ...],
 ) -> tuple[Any, ...]:
     activate, open_gate = map(activations, (recurrence.activation, recurrence.recurrent_activation))
-    state, last_gate = states[0], CELLS[recurrence.cell].gates - 1
+    state = states[0]
 
     def columns(matrix: Any, gate: int) -> Any:
         return matrix[:, gate * recurrence.units : (gate + 1) * recurrence.units]
@@ -56,7 +56,7 @@ def _step(
     def product(gate: int, vector: Any) -> Any:
         dropped = vector if operands.state_dropout is None else vector * operands.state_dropout[:, gate]
         result = dropped @ columns(operands.recurrent_kernel, gate)
-        return result if operands.recurrent_bias is None or gate < last_gate else result + operands.recurrent_bias
+        return result if operands.recurrent_bias is None else result + columns(operands.recurrent_bias[None], gate)
 
     def total(gate: int) -> Any:
         return columns(projected, gate) + product(gate, state)

@@ -138,7 +138,7 @@ def draw(recurrence: Recurrence, rows: int, steps: int, random: np.random.Genera
             kernel=eighths(_FEATURES, columns, most=4),
             bias=bias.ravel(),
             recurrent_kernel=rounded(random.normal(scale=0.25 * units**-0.5, size=(units, columns))),
-            recurrent_bias=eighths(units, most=2) if cell.last_product_is_apart else None,
+            recurrent_bias=eighths(columns, most=1) if cell.last_product_is_apart else None,
             input_dropout=1.0 * (random.random((rows, input_masks, _FEATURES)) < 0.8) if input_masks else None,
             state_dropout=1.25 * (random.random((rows, cell.gates, units)) < 0.8) if drops_state else None,
             initial=tuple(rounded(sides * random.uniform(0.1, 1, (rows, units))) for _ in range(cell.states)),

@@ -18,7 +18,7 @@ from surefit.rnn import reference
 from surefit.rnn.place import Place
 from surefit.rnn.plan import Call, Wanted
 from surefit.rnn.recurrence import Inputs, Results
-from surefit.rnn.tuples import filled, present
+from surefit.rnn.tuples import filled, flatten, present
 
 NAME, VERSION, RETRIES_STEPS = "tensorflow", str(tf.__version__), False
 
@@ -63,26 +63,40 @@ def why_unfit(sequences: Any) -> str | None:
 
 
 def recur(call: Call, inputs: Inputs, on_fallback: Callable[[Exception], None]) -> list[Results]:
-    inputs, plan = _with_checked_sizes(inputs), call.kernels.plan
+    inputs, plan = _with_checked_sizes(inputs.map(tf.convert_to_tensor, tf.convert_to_tensor)), call.kernels.plan
     like_results = tuple(Results(call.return_sequences or None, own.initial) for own in inputs.directions)
+
+    weights = [weight for own in inputs.directions for weight in present(own.weights)]
+    taped = Wanted(tensorflow_graphs.is_taped([inputs.sequences]), tensorflow_graphs.is_taped(weights))
 
     def forward(*tensors: Any) -> tuple[list[Any], Callable[..., list[Any]]]:
         results, saved = plan.forward(_XP, call, inputs.with_arrays(tensors), save=call.may_be_differentiated)
         device = results[0].final[0].device
 
-        def backward(*both: Any) -> tuple[list[Any], Callable[..., Any]]:
-            own, d_results = inputs.with_arrays(both[: len(tensors)]), filled(like_results, both[len(tensors) :])
-            with tf.device(device):  # a tape doesn't remember it
-                kept = saved if call.may_be_differentiated else plan.forward(_XP, call, own, save=True)[1]
-                gradients = present(plan.backward(_XP, call, own, kept, d_results, Wanted()))
-            return gradients, lambda *dd_tensors: _second_derivatives(call, inputs, both, dd_tensors)
-
         def gradients(*d_flat: Any) -> list[Any]:
-            return list(tf.custom_gradient(backward)(*tensors, *map(tf.convert_to_tensor, d_flat)))
+            wanted = Wanted() if tensorflow_graphs.is_in_graph_gradients() else taped
+            directions = (own if wanted.weights else own.without_weights() for own in inputs.directions)
+            like = Inputs(inputs.sequences if wanted.sequences else None, None, tuple(directions)).differentiable()
+
+            def backward(*both: Any) -> tuple[list[Any], Callable[..., Any]]:
+                own, d_results = inputs.with_arrays(both[: len(tensors)]), filled(like_results, both[len(tensors) :])
+                with tf.device(device):  # a tape doesn't remember it
+                    kept = saved if call.may_be_differentiated else plan.forward(_XP, call, own, save=True)[1]
+                    found = present(plan.backward(_XP, call, own, kept, d_results, wanted))
+                return found, lambda *dd: _second_derivatives(call, inputs, both, _for_each(inputs, filled(like, dd)))
+
+            found = tf.custom_gradient(backward)(*tensors, *map(tf.convert_to_tensor, d_flat))
+            return _for_each(inputs, filled(like, found))
 
         return present(tuple(results)), gradients
 
     return list(filled(like_results, tf.custom_gradient(forward)(*present(inputs.differentiable()))))
+
+
+def _for_each(inputs: Inputs, gradients: Inputs) -> list[Any]:
+    """A gradient, or None, for each of the arrays that are `differentiable`."""
+    pairs = zip(flatten(inputs.differentiable()), flatten(gradients), strict=True)
+    return [gradient for array, gradient in pairs if array is not None]
 
 
 def _with_checked_sizes(inputs: Inputs) -> Inputs:
@@ -106,7 +120,10 @@ def _second_derivatives(call: Call, inputs: Inputs, both: Sequence[Any], dd_tens
             inner.watch(tensors)
             results = _plain(call, inputs.with_arrays(tensors))
         d_tensors = inner.gradient(results, tensors, d_results, unconnected_gradients="zero")
-    return outer.gradient(d_tensors, both, list(dd_tensors), unconnected_gradients="zero")
+    targets, dd_given = zip(
+        *(pair for pair in zip(d_tensors, dd_tensors, strict=True) if pair[1] is not None), strict=True
+    )
+    return outer.gradient(list(targets), both, list(dd_given), unconnected_gradients="zero")
 
 
 def _plain(call: Call, inputs: Inputs) -> list[Any]:

@@ -39,7 +39,7 @@ class Trial:
     trains: bool
     jit: bool
 
-    @property
+    @functools.cached_property
     def layer(self) -> str:
         """The same for all batches, and for the same layer in another model or run."""
         return f"{self.options} on {self.features} features{', masked' if self.has_mask else ''}"

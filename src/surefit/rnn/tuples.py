@@ -6,14 +6,23 @@ from typing import Any
 
 def flatten(nested: Any) -> list[Any]:
     """None is a leaf like any other."""
-    return [leaf for part in nested for leaf in flatten(part)] if isinstance(nested, tuple) else [nested]
+    if not isinstance(nested, tuple):
+        return [nested]
+    leaves = []
+    for part in nested:  # a call for each leaf would be a good part of a small step on torch
+        if isinstance(part, tuple):
+            leaves += flatten(part)
+        else:
+            leaves.append(part)
+    return leaves
 
 
 def rebuild(like: Any, leaves: Iterator[Any]) -> Any:
     """The next of `leaves`, nested as `like` is."""
     if not isinstance(like, tuple):
         return next(leaves)
-    return tuple.__new__(type(like), [rebuild(part, leaves) for part in like])
+    parts = [rebuild(part, leaves) if isinstance(part, tuple) else next(leaves) for part in like]
+    return tuple.__new__(type(like), parts)
 
 
 def present(nested: Any) -> list[Any]:

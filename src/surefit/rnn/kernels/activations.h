@@ -5,6 +5,13 @@ struct Activated {
   Value value, slope;
 };
 
+namespace from_value {
+
+INLINE Activated tanh(Value y) { return {y, (1.f - y) * (1.f + y)}; }
+INLINE Activated sigmoid(Value y) { return {y, y * (1.f - y)}; }
+
+}  // namespace from_value
+
 // The comparisons are written so that a NaN comes through, and a kink has the slope that the frameworks give it.
 namespace activations {
 
@@ -24,16 +31,8 @@ ACTIVATION_OF_X(selu) {
   return {scale * elu(x).value, scale * elu(x).slope};
 }
 
-ACTIVATION_OF_X(tanh) {
-  const Value y = tanhf(x);
-  return {y, (1.f - y) * (1.f + y)};
-}
-
-ACTIVATION_OF_X(sigmoid) {
-  const Value y = quick_inverse(1.f + quick_exp(-x));
-  return {y, y * (1.f - y)};
-}
-
+ACTIVATION_OF_X(tanh) { return from_value::tanh(tanhf(x)); }
+ACTIVATION_OF_X(sigmoid) { return from_value::sigmoid(quick_inverse(1.f + quick_exp(-x))); }
 ACTIVATION_OF_X(hard_sigmoid) { return {relu6(x + 3.f).value * (1.f / 6.f), relu6(x + 3.f).slope * (1.f / 6.f)}; }
 ACTIVATION_OF_X(softplus) { return {relu(x).value + log1pf(expf(-fabsf(x))), sigmoid(x).value}; }
 

@@ -94,9 +94,12 @@ class JaxRunner(Runner):
         shapes = shapes_of(batch)
         if (pace := self.paces.get((step.program, shapes))) is None:
             self.lap()
+            on_kernels = epoch.call.journal.seconds_on_kernels
             with epoch.call.compiling():
                 outputs, state = step.take(state, batch, shapes)
-            self.paces[step.program, shapes] = pace = Pace(self.lap())
+            self.paces[step.program, shapes] = pace = Pace(
+                self.lap() - (epoch.call.journal.seconds_on_kernels - on_kernels)
+            )
             self._in_flight = None
         else:
             outputs, state = step.take(state, batch, shapes)

@@ -82,7 +82,7 @@ class TensorFlowRunner(Runner):
 
     def _first(self, epoch: Epoch, batch: Any) -> tuple[Any, Pace]:
         """After a few shapes TensorFlow has a graph that takes them all, but XLA compiles each."""
-        traces = self._traced.experimental_get_tracing_count()
+        traces, on_kernels = self._traced.experimental_get_tracing_count(), epoch.call.journal.seconds_on_kernels
         self.lap()
         try:
             outputs = self._single(epoch, batch)
@@ -90,7 +90,7 @@ class TensorFlowRunner(Runner):
             seconds = self.lap()
             if epoch.call.model.jit_compile or traces != self._traced.experimental_get_tracing_count():
                 epoch.call.watch.compiling += seconds
-        # A loop costs about what the first graph did.
+        seconds -= epoch.call.journal.seconds_on_kernels - on_kernels  # a loop costs about what the first graph did
         return outputs, Pace(max([seconds, *(pace.compile_seconds for pace in self.paces.values())]))
 
     def _fused(self, epoch: Epoch, loop: Loop, pace: Pace, first: Any, most: int) -> Any:

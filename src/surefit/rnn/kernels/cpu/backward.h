@@ -34,8 +34,8 @@ class Backward {
       own.d_states = take_matrix(arena, layer.rows, STATES * width);
       for (Chunk& chunk : own.chunks) {
         chunk.d_sums = take_matrix(arena, lines, (G + Cell::LAST_PRODUCT_IS_APART) * width);
-        chunk.inputs = take_matrix(arena, lines, most(1, d.input_masks) * features);
-        chunk.states = take_matrix(arena, lines, (state_vector(d, G - 1) + 1) * width);
+        chunk.inputs = take_matrix(arena, lines, most(1, d.input_masks) * (features + 1));
+        chunk.states = take_matrix(arena, lines, (state_vector(d, G - 1) + 1) * (units + 1));
       }
     }
     Arena one;
@@ -78,14 +78,15 @@ class Backward {
  private:
   static constexpr long CHUNK_LINES = 256, TASK_COLUMNS = 64;
 
-  // A row for each line. The inputs and the states are what the gates multiplied, after dropout.
+  // A row for each line. The inputs and the states are what the gates multiplied, after dropout. Each vector ends in a
+  // 1, so that the product which gives a kernel's gradient gives its bias's too.
   struct Chunk {
     Matrix d_sums, inputs, states;
   };
 
   struct Progress {
     Packed input[G], state[G];  // each gate's weights, transposed
-    Matrix d_weights[G];        // the rows of the kernel, of the recurrent kernel, and the two biases
+    Matrix d_weights[G];        // the rows of the kernel, the bias, the recurrent kernel and the recurrent bias
     Matrix d_states;            // by rank
     Chunk chunks[2];
   };
@@ -136,9 +137,9 @@ class Backward {
     const Matrix from = own.d_weights[gate];
     if (!d.d.kernel) return;
     for (long k = 0; k < features; ++k) copy(d.d.kernel + (k * G + gate) * units, from[k], units);
-    for (long k = 0; k < units; ++k) copy(d.d.recurrent_kernel + (k * G + gate) * units, from[features + k], units);
-    if (d.d.bias) copy(d.d.bias + gate * units, from[features + units], units);
-    if (d.d.recurrent_bias && gate == G - 1) copy(d.d.recurrent_bias, from[features + units + 1], units);
+    for (long k = 0; k < units; ++k) copy(d.d.recurrent_kernel + (k * G + gate) * units, from[features + 1 + k], units);
+    if (d.d.bias) copy(d.d.bias + gate * units, from[features], units);
+    if (d.d.recurrent_bias) copy(d.d.recurrent_bias + gate * units, from[features + (gate == G - 1) * (units + 1)], units);
   }
 
   void finish_rows(const BackwardDirection& d, const Progress& own) const {
@@ -175,6 +176,11 @@ class Backward {
     Upcoming upcoming = {next[0], next[rows]};
     for (long at = 0, rank = ranks.first; at < rows; ++at, ++rank) {
       const long row = schedule.row(rank), time = schedule.time(d, rank, k);
+      if (k) {  // each row's next step lies elsewhere, where the processor wouldn't look
+        const long next = schedule.time(d, rank, k - 1);
+        if (d.d_outputs) prefetch(d.d_outputs + (row * layer.steps + next) * layer.units, layer.units);
+        if (d.d.kernel) prefetch(layer.input(row, next), layer.features);
+      }
       add_outputs(d, rank, k, d_states[at]);
       retreat(saved[at], d_states[at], lines.d_sums[at], layer.counts(row, time), width);
       if (d.d.kernel) note_factors(d, row, time, saved[at], lines.inputs[at], lines.states[at]);
@@ -230,38 +236,35 @@ class Backward {
   }
 
   INLINE void note_factors(const Direction& d, long row, long time, const float* saved, float* inputs, float* states) const {
-    for (int gate = 0; gate < most(1, d.input_masks); ++gate)
-      copy_scaled(inputs + gate * layer.features, layer.input(row, time), layer.input_dropout(d, row, gate), layer.features);
+    const long features = layer.features, units = layer.units;
+    for (int gate = 0; gate < most(1, d.input_masks); ++gate, inputs += features + 1) {
+      copy_scaled(inputs, layer.input(row, time), layer.input_dropout(d, row, gate), features);
+      inputs[features] = 1.f;
+    }
     for (int gate = 0; gate < G; ++gate) {
       if (gate && state_vector(d, gate) == state_vector(d, gate - 1)) continue;
       const float* const state = saved + (gate < Cell::EARLY_GATES ? SavedLine::BEFORE : SavedLine::EXTRA) * width;
-      copy_scaled(states + state_vector(d, gate) * width, state, layer.state_dropout(d, row, gate), layer.units);
+      copy_scaled(states, state, layer.state_dropout(d, row, gate), units);
+      states[units] = 1.f, states += units + 1;
     }
   }
 
   // Adds a chunk's part to some columns of one gate's weights.
   void add_to_weights(const BackwardDirection& d, const Progress& own, const Buffers& in, long chunk, long task) const {
     const long features = layer.features, units = layer.units, gate = task % G, column = task / G * TASK_COLUMNS;
+    const bool is_apart = product_vector(gate) != gate;
     const Chunk& lines = own.chunks[chunk % 2];
-    const Matrix d_kernel = own.d_weights[gate].from(0, column), d_recurrent = d_kernel.from(features);
+    const Matrix d_kernel = own.d_weights[gate].from(0, column), d_recurrent = d_kernel.from(features + 1);
     for (long line = 0; d.d.kernel && line < lines_in(chunk); line += CHUNK_LINES) {
-      const Packed d_sums = {in.d_sums.data, least(CHUNK_LINES, lines_in(chunk) - line), least(TASK_COLUMNS, width - column)};
+      const long count = least(CHUNK_LINES, lines_in(chunk) - line);
+      const Packed d_sums = {in.d_sums.data, count, least(TASK_COLUMNS, width - column)};
+      const Matrix inputs = lines.inputs.from(line, gate % most(1, d.input_masks) * (features + 1));
+      const Matrix states = lines.states.from(line, state_vector(d, gate) * (units + 1));
       d_sums.fill(lines.d_sums.from(line, gate * width + column));
-      add_rows(d_sums, d_recurrent[units]);
-      const Matrix inputs = lines.inputs.from(line, gate % most(1, d.input_masks) * features);
-      multiply(features, inputs.transposed(), d_sums, d_kernel, d_kernel);
-      if (product_vector(gate) != gate) {
-        d_sums.fill(lines.d_sums.from(line, product_vector(gate) * width + column));
-        add_rows(d_sums, d_recurrent[units + 1]);
-      }
-      const Matrix states = lines.states.from(line, state_vector(d, gate) * width);
-      multiply(units, states.transposed(), d_sums, d_recurrent, d_recurrent);
+      multiply(features + 1, inputs.transposed(), d_sums, d_kernel, d_kernel);
+      if (is_apart) d_sums.fill(lines.d_sums.from(line, product_vector(gate) * width + column));
+      multiply(units + is_apart, states.transposed(), d_sums, d_recurrent, d_recurrent);
     }
-  }
-
-  static void add_rows(const Packed& rows, float* sum) {
-    float one = 1.f;
-    multiply(1, {&one, 0, 0}, rows, {sum, 0}, {sum, 0});
   }
 
   // The input's gradient, for some lines of a chunk.
@@ -273,6 +276,7 @@ class Backward {
       while (line >= schedule.line(k + 1)) ++k;
       rows[at] = schedule.row(line - schedule.line(k)), times[at] = schedule.time(d, line - schedule.line(k), k);
     }
+    for (long at = 0; at < count; ++at) prefetch(d.d_sequences + (rows[at] * layer.steps + times[at]) * features, features);
     const bool is_by_gate = d.input_masks > 1;
     for (int gate = 0; gate < G; ++gate) {
       const Matrix d_sums = own.chunks[chunk % 2].d_sums.from(first, gate * width);

@@ -50,7 +50,7 @@ class Forward {
  private:
   struct Weights {
     Packed input[G], state[G];
-    Matrix biases;  // each gate's, then the recurrent one
+    Matrix biases;  // each gate's, then that of a product that is apart
   };
 
   // One thread's. `inputs` and `sums` have a row for each line of a few steps, and the others one for each row.
@@ -77,7 +77,7 @@ class Forward {
     own.state[gate].fill({d.recurrent_kernel + gate * units, G * units});
     clear(own.biases[gate], gate == G - 1 ? 2 * width : width);
     if (d.bias) copy(own.biases[gate], d.bias + gate * units, units);
-    if (d.recurrent_bias && gate == G - 1) copy(own.biases[G], d.recurrent_bias, units);
+    if (d.recurrent_bias) add_scaled(own.biases[gate + (gate == G - 1)], d.recurrent_bias + gate * units, nullptr, units);
   }
 
   void run_tile(const ForwardDirection& d, const Weights& own, const Buffers& in, Span ranks) const {
@@ -132,8 +132,13 @@ class Forward {
                is_apart ? Matrix{own.biases[G], 0} : result, result, &upcoming);
     }
     for (long at = 0, rank = ranks.first; at < rows; ++at, ++rank) {
-      const bool counts = layer.counts(schedule.row(rank), schedule.time(d, rank, k));
-      advance(sums[at], in.extra[at], in.states[at], saved[at], counts, width);
+      const long row = schedule.row(rank), ahead = k + MOST_ROWS / rows;
+      if (ahead < schedule.length(rank)) {  // each row's later steps lie elsewhere, where the processor wouldn't look
+        const long time = schedule.time(d, rank, ahead);
+        prefetch(layer.input(row, time), layer.features);
+        if (d.outputs) prefetch(d.outputs + (row * layer.steps + time) * layer.units, layer.units);
+      }
+      advance(sums[at], in.extra[at], in.states[at], saved[at], layer.counts(row, schedule.time(d, rank, k)), width);
       show(d, rank, k, in.states[at]);
     }
   }

@@ -7,7 +7,7 @@ struct Operands {
   float* kernel;            // [F, G * H]
   float* bias;              // [G * H], or null
   float* recurrent_kernel;  // [H, G * H]
-  float* recurrent_bias;    // [H], of a last product that is apart, or null
+  float* recurrent_bias;    // [G * H], where the last product is apart, or null
   float* input_dropout;     // [B, 1 or G, F], or null
   float* state_dropout;     // [B, G, H], or null
   float* initial[STATES];   // [B, H]

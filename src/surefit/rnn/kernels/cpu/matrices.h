@@ -3,7 +3,7 @@
 
 constexpr int TILE_ROWS = 6, TILE_VECTORS = VECTOR_REGISTERS / 8;  // the sums fill three quarters of the registers
 constexpr int PANEL = TILE_VECTORS * LANES;
-constexpr long BLOCK_DEPTH = 4096 / PANEL;  // so much of a panel takes half of an L1 cache
+constexpr long BLOCK_DEPTH = 8192 / PANEL;  // so much of a panel stays in the nearest caches while the tiles pass
 constexpr long BLOCK_ROWS = 8 * TILE_ROWS;
 
 struct Matrix {
@@ -24,6 +24,10 @@ INLINE Matrix take_matrix(Arena& arena, long rows, long columns) {
 INLINE void copy(float* to, const float* from, long count) { __builtin_memcpy(to, from, count * sizeof(float)); }
 INLINE void clear(float* to, long count) { __builtin_memset(to, 0, count * sizeof(float)); }
 
+INLINE void prefetch(const float* from, long count) {
+  for (long at = 0; at < count; at += 16) __builtin_prefetch(from + at, 0, 2);
+}
+
 // `from` times `factors`, which may be null for ones.
 INLINE void copy_scaled(float* to, const float* from, const float* factors, long count) {
   long at = 0;
@@ -38,7 +42,7 @@ INLINE void add_scaled(float* to, const float* from, const float* factors, long 
   for (; at < count; ++at) to[at] += factors ? from[at] * factors[at] : from[at];
 }
 
-// The right side of a product, as [panels, depth, PANEL] with zeros beyond its width.
+// The right side of a product, as [panels, depth, PANEL] with zeros up to a whole vector.
 struct Packed {
   float* data;
   long depth, width;
@@ -49,12 +53,12 @@ struct Packed {
 
   void fill(Matrix source) const {
     for (long first = 0; first < width; first += PANEL) {
-      const long columns = least(PANEL, width - first);
+      const long columns = least(PANEL, width - first), whole = source.step == 1 ? columns / LANES * LANES : 0;
       float* to = data + first * depth;
       for (long k = 0; k < depth; ++k, to += PANEL) {
         const float* const from = source.from(k, first).data;
-        if (columns == PANEL && source.step == 1) copy(to, from, PANEL);
-        else for (long column = 0; column < PANEL; ++column) to[column] = column < columns ? from[column * source.step] : 0.f;
+        for (long at = 0; at < whole; at += LANES) store(to + at, load(from + at));
+        for (long at = whole; at < round_up(columns, LANES); ++at) to[at] = at < columns ? from[at * source.step] : 0.f;
       }
     }
   }
