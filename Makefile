@@ -7,6 +7,7 @@ BIN := $(VENV)/bin
 # The extra for this machine. CUDA 13 needs driver 580 and a GPU from Turing (7.5) on.
 EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | awk -F', ' \
 	'/^[0-9]/ { gpus++; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old++ } END { print gpus ? (old ? "cuda12" : "cuda13") : "jax" }')
+COMPILER := $(if $(shell command -v c++ || command -v g++ || command -v clang++),,--editable '.[compiler]')
 # The CUDA extras bring their own NVRTC.
 NVRTC := $(if $(filter jax,$(EXTRA)),--group nvrtc)
 
@@ -36,6 +37,7 @@ lint: $(VENV)/has-test
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/has-test
+	$(BIN)/python benchmarks/cpu.py --plot docs/speed-ups.svg
 	$(BIN)/python benchmarks/fit.py overhead
 	$(BIN)/python benchmarks/fit.py overhead --devices 2
 	$(BIN)/python benchmarks/fit.py mirrored --devices 2 --rounds 10
@@ -62,7 +64,7 @@ $(VENV)/has-pip:
 	touch $@
 
 $(VENV)/has-demo: pyproject.toml | $(VENV)/has-pip
-	$(BIN)/pip install --quiet --editable '.[$(EXTRA)]' --group demo
+	$(BIN)/pip install --quiet --editable '.[$(EXTRA)]' $(COMPILER) --group demo
 	touch $@
 
 $(VENV)/has-test: pyproject.toml | $(VENV)/has-pip

@@ -1,6 +1,6 @@
-"""A forecasting script written for TensorFlow, with `tf.keras` and `tf.data`. It runs unchanged on JAX:
+"""A forecasting script written for TensorFlow, with `tf.keras` and `tf.data`. It runs unchanged on JAX too.
 
-surefit run --backend jax forecast.py [lstm gru bigru lstm512]
+surefit run [--backend jax] forecast.py [lstm gru bigru lstm512]
 """
 
 import sys
