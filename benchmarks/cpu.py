@@ -31,7 +31,7 @@ from recurrent import fitting
 from surefit.cpu import processor
 
 FIT_TARGETS = {"jax": 2.0, "tensorflow": 4.0, "torch": 5.0}
-MODELS = {"weather-bigru": 200, "relu-lstm50": 200, "text-bilstm-masked": 20, "dropout-lstm128": 20}
+MODELS = {"weather-bigru": 200, "relu-lstm50": 200, "text-bilstm-masked": 10, "dropout-lstm128": 10}
 """With the steps of an epoch."""
 WIDTHS = (32, 64, 128, 256, 512)
 LAYER_TARGET, PEAK_TARGET = 1.5, 0.8
@@ -61,15 +61,19 @@ def peak(threads: int) -> Runner:
     return Runner(timed, 1.0, None)
 
 
-def fit_sides(name: str, steps: int, backend: str) -> dict[str, Side]:
-    return {side: Side(backend, partial(fitting, name, steps, side == "surefit")) for side in ("stock", "surefit")}
+def fit_sides(name: str, steps: int, backend: str, first_epochs: int = 1) -> dict[str, Side]:
+    return {
+        side: Side(backend, partial(fitting, name, steps, side == "surefit", first_epochs))
+        for side in ("stock", "surefit")
+    }
 
 
 def fits(backends: list[str], turns: int) -> Iterator[Ratio]:
     for backend in backends:
         values = []
         for name, steps in MODELS.items():
-            sides = contest(fit_sides(name, steps, backend), turns, seconds_a_side=4 * turns)
+            first_epochs = 4 if steps > 100 and backend != "torch" else 1  # only small steps are fused, and not torch's
+            sides = contest(fit_sides(name, steps, backend, first_epochs), turns, seconds_a_side=3 * turns)
             yield (ratio := ratios.speed_up(f"{name} on {backend}", sides, "surefit", "stock", None))
             values.append(ratio.value)
         mean, detail = (None, "a model is missing") if None in values else (statistics.geometric_mean(values), "")

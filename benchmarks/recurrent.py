@@ -46,10 +46,11 @@ _TINY = Layer("gru", 5, steps=3, rows=2, passes=1)
 SMOKE = Programme([_TINY], [_TINY], [dataclasses.replace(_TINY, units=513)], {"weather-lstm": 1})
 
 
-def fitting(work: str | Layer, steps: int, with_surefit: bool) -> Runner:
+def fitting(work: str | Layer, steps: int, with_surefit: bool, first_epochs: int = 1) -> Runner:
     """`work` names a workload, or is a layer with a one-unit output behind it.
 
-    Layers take their kernels untimed, as these few steps wouldn't repay the timing.
+    Layers take their kernels untimed, as these few steps wouldn't repay the timing. A first fit of several epochs
+    lets step fusion begin, where a run of that length would have it.
     """
     import surefit
     from surefit.runtime import session
@@ -70,11 +71,11 @@ def fitting(work: str | Layer, steps: int, with_surefit: bool) -> Runner:
     workload, clock = WORKLOADS[work] if isinstance(work, str) else _around(work), Clock()
     model, x, y = workload.build(steps)
 
-    def epoch() -> float:
-        model.fit(x, y, batch_size=workload.batch_size, shuffle=False, verbose=0, callbacks=[clock])
+    def epoch(epochs: int = 1) -> float:
+        model.fit(x, y, workload.batch_size, epochs, shuffle=False, verbose=0, callbacks=[clock])
         return clock.seconds / steps
 
-    epoch()
+    epoch(first_epochs)
     paths = {one.path for one in session.current.journal.layers.values()} if with_surefit else ()
     return Runner(
         epoch,

@@ -1,11 +1,13 @@
 """By default the suite runs on eight virtual CPU devices, whatever the machine has."""
 
 import gc
+import importlib.metadata
 import os
 import tempfile
 import textwrap
 
 import pytest
+from packaging.version import Version
 
 ON_SEVERAL_BACKENDS = {
     "test_watchdog.py": ("jax", "tensorflow"),
@@ -79,6 +81,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def kernels(monkeypatch):
     """Layers take the kernels of the device that they run on, untimed."""
+    if Version(importlib.metadata.version("keras")).release < (3, 16):
+        pytest.skip("kernels need Keras 3.16")
     monkeypatch.setenv("SUREFIT_KERNELS", "always")
 
 

@@ -95,7 +95,7 @@ def test_only_the_gradients_that_are_needed_are_computed(launches):
         model_of(GRU(17, return_sequences=True), GRU(5, trainable=False)).train_on_batch(X, Y)
     frozen, first = launches[-2:]
     assert frozen == [(11, 4, 17), (11, 5)]
-    assert first == [(3, 51), (51,), (17, 51), (17,), (11, 17)]
+    assert first == [(3, 51), (51,), (17, 51), (51,), (11, 17)]
 
 
 def test_another_hosts_devices_are_no_part_of_the_place():

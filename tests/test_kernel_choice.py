@@ -1,6 +1,7 @@
 """When a layer is timed, what follows from the times, and that the choice holds in a job and a resumed run."""
 
 import random
+import types
 
 import keras
 import numpy as np
@@ -25,11 +26,11 @@ slow_on_tensorflow = pytest.mark.skipif(
 
 
 @pytest.fixture(autouse=True)
-def fresh_verdicts(monkeypatch, request):
+def fresh_verdicts(unproven_kernels, monkeypatch, request):
     """Each test has its own verdicts in the cache, and shares the compiled kernels."""
     key = KernelSupply.key
     monkeypatch.setattr(KernelSupply, "key", lambda *given: [*key(*given), request.node.nodeid])
-    monkeypatch.setattr(KernelSupply, "_prove", lambda *_: None)
+    monkeypatch.delenv("SUREFIT_KERNELS")
     monkeypatch.setattr(choice, "steps_worth_timing", lambda *_: WORTH_TIMING)
 
 
@@ -54,7 +55,7 @@ def clock(monkeypatch):
 def make_model(*before):
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input(X.shape[1:]), *before, GRU(17, name="gru"), Dense(1)], name="net")
-    model.compile("adam", "mse")
+    model.compile("adam", "mse", metrics=["mae", keras.metrics.RootMeanSquaredError()])
     return model
 
 
@@ -146,18 +147,70 @@ def test_the_scripts_own_code_is_never_traced_again(monkeypatch, clock, capsys, 
     assert (calls(), paths_said(capsys), len(clock.timed)) == (expected, paths, 1)
 
 
-@pytest.mark.skipif(not ON_JAX, reason="torch traces nothing, and TensorFlow is the same")
-def test_a_step_keeps_the_values_that_it_was_traced_with(clock):
-    def work():
-        model = make_model(keras.layers.Rescaling(2.0))
-        fit(model, 1)
-        model.layers[0].scale = 5.0
-        return [fit(model, 1) for _ in range(4)]
+class OwnOptimizer(keras.optimizers.SGD):
+    pass
 
-    expected = work()
+
+CHANGES = {
+    "a number": (lambda model: setattr(model.layers[0], "scale", 5.0), "sgd", "mse"),
+    "a tensor": (lambda model: model.layers[1].adapt(3 * X + 1), "sgd", "mse"),
+    "a weight's constraint": (
+        lambda model: setattr(model.weights[-1], "constraint", keras.constraints.NonNeg()),
+        "sgd",
+        "mse",
+    ),
+    "the script's optimizer": (lambda model: None, OwnOptimizer, "mse"),
+    "the script's metric": (lambda model: None, "sgd", lambda: keras.metrics.MeanMetricWrapper(lambda y, guess: y)),
+}
+
+
+@pytest.mark.skipif(not ON_JAX, reason="torch traces nothing, and TensorFlow is the same")
+@pytest.mark.parametrize(("change", "optimizer", "metric"), CHANGES.values(), ids=CHANGES)
+def test_a_step_that_could_come_out_otherwise_is_not_traced_again(clock, change, optimizer, metric):
     with surefit_on(1) as report:
-        assert_same(work(), expected, tolerance=0)
+        model = make_model(keras.layers.Rescaling(2.0), keras.layers.Normalization())
+        optimizer, metric = (part() if callable(part) else part for part in (optimizer, metric))
+        model.compile(optimizer, "mse", metrics=[metric])
+        model.fit(X[:12], Y[:12], BATCH, verbose=0)
+        change(model)
+        traced = model.train_function
+        for _ in range(4):
+            model.fit(X[:12], Y[:12], BATCH, verbose=0)
+        assert model.train_function is traced
     assert report.paths == ["stock"]
+
+
+@pytest.mark.skipif(not ON_JAX, reason="torch traces nothing, and TensorFlow is the same")
+def test_a_resumed_run_stays_stock_where_the_first_trace_had_to(monkeypatch, tmp_path, clock):
+    def run(crash_in=None):
+        with launched_with(Diagnosis(), checkpoint_dir=str(tmp_path), checkpoint_every=0) as journal:
+            model = make_model(Counting())
+            for number in range(5):
+                monkeypatch.setattr(Crash, "at", 0 if number == crash_in else None)
+                model.fit(X[:12], Y[:12], BATCH, verbose=0, callbacks=[Crash()])
+            return [one.path for one in journal.layers.values()]
+
+    with pytest.raises(KeyboardInterrupt):
+        run(crash_in=4)
+    assert run() == ["stock"]
+
+
+@slow_on_tensorflow
+def test_training_does_not_follow_a_verdict_on_inference(clock):
+    with surefit_on(1) as report:
+        model, clock.stock = make_model(), 0.5
+        model.predict(X, 1, verbose=0)
+        clock.stock = 3.0
+        for _ in range(3):
+            fit(model, 1)
+    assert (report.paths, [trial.trains for trial in clock.timed]) == (["fused"], [False, True])
+
+
+def test_the_scripts_own_loop_may_give_its_callbacks_any_model():
+    with surefit_on(1) as report:
+        callbacks = keras.callbacks.CallbackList([], model=types.SimpleNamespace())
+        callbacks.on_train_begin(), callbacks.on_epoch_begin(0), callbacks.on_train_batch_end(0)
+    assert report.codes == []
 
 
 def test_real_timing_leaves_the_script_as_it_was():
@@ -232,6 +285,22 @@ def test_all_processes_of_a_job_make_the_same_choice(clock, lacking, path):
         return [one.path for one in session.current.journal.layers.values()], len(clock.timed)
 
     assert forked_job.results_in_job(2, work)[0] == [([path], 1), ([path], 0)]
+
+
+@pytest.mark.skipif(not ON_TORCH, reason="its jobs start quickest")
+def test_a_job_stays_together_when_one_process_has_its_own_callback_and_loses_its_kernel(clock):
+    import forked_job
+
+    from surefit.rnn import torch_op
+
+    def work():
+        if forked_job.rank:
+            torch_op.recur = None
+        stoppers = [] if forked_job.rank else [keras.callbacks.EarlyStopping("loss", patience=0, min_delta=-9)]
+        return fit(make_model(), 3, callbacks=stoppers, validation_data=(X, Y))
+
+    first, second = forked_job.results_in_job(2, work)[0]
+    assert_same(first, second, tolerance=0)
 
 
 @pytest.mark.skipif(not ON_JAX, reason="it needs no backend")

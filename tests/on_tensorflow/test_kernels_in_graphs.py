@@ -1,5 +1,7 @@
 """Fused layers in TensorFlow's graphs: with and without XLA, with open sizes, and kept out of exports."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -158,3 +160,22 @@ def test_an_exported_model_holds_nothing_of_ours(tmp_path):
         assert b"XlaCallModule" not in graph and b"surefit_" not in graph
     loaded = tf.saved_model.load(tmp_path / "after")
     assert_same(np.asarray(loaded.serve(X)), expected)
+
+
+def test_a_fused_models_graph_is_freed_with_it():
+    def graphs():
+        gc.collect()
+        return sum(type(one) is tf.__internal__.FuncGraph for one in gc.get_objects())
+
+    before = graphs()
+    with surefit_on(1) as report:
+        model_of(GRU(17)).train_on_batch(X, Y)
+    keras.backend.clear_session()
+    assert (report.paths, graphs() <= before) == (["fused"], True)
+
+
+def test_tf_gradients_gets_what_no_tape_asked_for():
+    def work():
+        return model_of(Around(lambda layer, x: tf.gradients(layer(x) ** 2, x)[0])).predict_on_batch(X)
+
+    assert paths_when_exact(work) == ["fused"]

@@ -38,7 +38,7 @@ def test_the_scripts_own_strategy_resumes(tmp_path):
 
 def test_a_stateful_rnn_resumes_with_its_states(tmp_path):
     def script(stop):
-        model = small_model(keras.Input(batch_shape=(4, 3, 1)), keras.layers.SimpleRNN(2, stateful=True, unroll=True))
+        model = small_model(keras.Input(batch_shape=(4, 3, 1)), keras.layers.SimpleRNN(2, stateful=True))
         return outcome(model, model.fit(X[:12, :, None], Y[:12], 4, verbose=0, callbacks=[stop], shuffle=False))
 
     assert_resumes(tmp_path, script, (0, 0, 0))

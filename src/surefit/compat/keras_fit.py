@@ -54,9 +54,9 @@ def compile_arguments(model: Any) -> dict[str, Any]:
     return dict(model._compile_config.config) if model.compiled else {}
 
 
-def learning_rate_of(optimizer: Any) -> Any:
-    """The variable, schedule or function. The public `learning_rate` is its present value."""
-    return getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
+def compilation_of(model: Any) -> Any:
+    """An object that each `compile` replaces."""
+    return model._compile_config if model.compiled else model
 
 
 def start_at_epoch(model: Any, epoch: int | None) -> None:

@@ -3,6 +3,8 @@
 import inspect
 from typing import Any
 
+import keras
+
 from surefit.compat.hooks import Target
 from surefit.compat.keras_common import is_stock_step_function
 
@@ -28,7 +30,8 @@ def is_validation(keywords: dict[str, Any]) -> bool:
 
 def model_of(callbacks: Any) -> Any:
     """That of a `CallbackList`. On JAX, its public `model` would wait for the device and fetch the weights."""
-    return getattr(callbacks, "_model", None)
+    model = getattr(callbacks, "_model", None)
+    return model if isinstance(model, keras.Model) else None  # a script's own loop may give it anything
 
 
 def is_validating(model: Any, callbacks: Any) -> bool:

@@ -1,9 +1,11 @@
 """Private names with which TensorFlow reaches the functions inside a graph."""
 
 import traceback
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util, control_flow_util_v2
@@ -38,6 +40,24 @@ def operations_under_xla() -> set[str]:
         types.update(op.type for op in graph.get_operations())
         graph = graph.outer_graph
     return types
+
+
+def call_with_gradient(function: Callable[..., Any], *tensors: Any) -> list[Any]:
+    """`tf.custom_gradient(function)(*tensors)`, with the gradient function owned by the graph.
+
+    TensorFlow keeps it in a global registry for good, and with it the graph and every variable that the graph uses.
+    """
+    results = list(tf.custom_gradient(function)(*tensors))
+    if tf.is_symbolic_tensor(results[0]):
+        registry, name = ops._gradient_registry._registry, results[0].op.get_attr("_gradient_op_type").decode()
+        graph = results[0].graph
+        while graph.building_function and graph.outer_graph.building_function:
+            graph = graph.outer_graph
+        gradient = registry[name]["type"]
+        graph.surefit_gradients = [*getattr(graph, "surefit_gradients", ()), gradient]
+        registry[name]["type"] = weakref.proxy(gradient)
+        weakref.finalize(graph, registry.pop, name, None)
+    return results
 
 
 def is_taped(tensors: Sequence[Any]) -> bool:

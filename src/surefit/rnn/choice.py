@@ -16,9 +16,10 @@ from surefit.rnn.recurrence import Recurrence
 from surefit.rnn.scope import StepScope
 from surefit.rnn.trials import Trial
 from surefit.rnn.verdicts import ALWAYS, Verdict, Verdicts
-from surefit.rnn.workload import Workload, Workloads, steps_worth_timing
+from surefit.rnn.workload import Workloads, steps_worth_timing
 
 _TOO_SHORT = "too few steps so far to repay timing a kernel"
+_ONE_LAYER_FIX = "nothing, if the step takes its second or forward-mode derivatives; otherwise report this"
 _USUAL_SIZES = 32, 64  # the rows and steps to time with, where a graph has never shown them
 _LONGER_FOR_A_LATER_RUN = 4
 
@@ -54,7 +55,7 @@ class Chooser:
         """What `layer` computes, unless it stays stock whatever its input."""
         if scope.stock_because:
             self._say(layer, scope, "stock", scope.stock_because)
-        elif not self._of(layer).has_failed:
+        else:
             described = coverage.describe(layer, self._framework.place(scope.devices))
             if isinstance(described, Recurrence):
                 return described
@@ -98,6 +99,8 @@ class Chooser:
 
         kernels = self._verdicts.kernels(trial, place, verdict) if verdict and verdict.layout is not None else None
         self._journal.seconds_on_kernels += time.monotonic() - started
+        if any(self._of(layer).has_failed for layer in together):  # only now, as a job's other processes waited above
+            return None
         if not isinstance(kernels, Kernels):
             for layer in together:
                 self._pass_over(layer, scope, Verdict(None, kernels) if kernels else verdict)
@@ -123,29 +126,30 @@ class Chooser:
 
     def _measured(self, trial: Trial, place: Place, scope: StepScope, path: str) -> Verdict | None:
         verdicts, model, devices = self._verdicts, scope.model, scope.devices
+        workload, in_job = self._workloads.of(model, scope.phase), verdicts.is_in_a_job
+        if workload.was_kept_stock(model, trial):
+            return None
         if known := verdicts.known(trial):
             return known
-        workload, needed = (
-            self._workloads.of(model, scope.phase),
-            steps_worth_timing(trial, place, path, len(scope.names or ()) or 1),
-        )
-        if verdicts.is_in_a_job and not trial.trains:  # a process may have made some such calls alone
-            workload = Workload(least=workload.least, most=workload.most, is_first_step=workload.is_first_step)
         is_traced = trial.jit or (self._framework.NAME == "tensorflow" and not model.run_eagerly)
-        can_switch = not is_traced or retracing.fingerprint(model, scope.phase) is not None
-        verdict = verdicts.get(trial, place, devices, workload.steps(can_switch) >= needed, workload.is_first_step)
+        # Nothing that may differ between a job's processes decides whether they meet: neither a model's attributes, nor
+        # its callbacks, nor the steps of inference, some of which a process may have taken alone.
+        can_switch = not is_traced or (not in_job and retracing.fingerprint(model, scope.phase) is not None)
+        steps = workload.most if in_job and not trial.trains else workload.steps(can_switch and not in_job)
+        needed = steps_worth_timing(trial, place, path, len(scope.names or ()) or 1)
+        verdict = verdicts.get(trial, place, devices, steps >= needed, workload.is_first_step)
 
         def is_ready() -> bool:
             if can_switch:
-                return workload.steps(can_switch) >= needed or (
-                    not verdicts.is_in_a_job and verdicts.similar(trial) is not None
-                )
+                return workload.steps(True) >= needed or verdicts.similar(trial) is not None
             # This trace has to stay. The next one, or the next run, finds the verdict.
-            is_due = workload.steps(True) >= _LONGER_FOR_A_LATER_RUN * needed and not verdicts.is_in_a_job
+            is_due = workload.steps(True) >= _LONGER_FOR_A_LATER_RUN * needed and not in_job
             return is_due and verdicts.get(trial, place, devices, True, False) is not None
 
         if verdict is None and is_traced:
             workload.waiting[trial] = is_ready
+            if not can_switch:
+                workload.keep_stock(model, [trial])
         return verdict
 
     def _pass_over(self, layer: Any, scope: StepScope, verdict: Verdict | None) -> None:
@@ -176,14 +180,17 @@ class Chooser:
     def note_failure(self, layer: Any, scope: StepScope, error: Exception) -> None:
         """The layer stays stock from now on."""
         self._of(layer).has_failed = True
-        self._say(layer, scope, "stock", "the step failed with kernels")
+        self._say(layer, scope, "stock", "its kernel can't be used in this step")
         summary, did = f"{scope.name(layer)} can't use its fused kernel", "running it as stock, which is slower"
-        self._journal.add(finding("kernel-step-failed", summary, seen=describe_error(error), did=did))
+        self._journal.add(
+            finding("kernel-step-failed", summary, seen=describe_error(error), did=did, fix=_ONE_LAYER_FIX)
+        )
 
     def decline(self, layer: Any, scope: StepScope, reason: str) -> None:
         if self._say(layer, scope, "stock", reason) and reason != coverage.OWN_CHOICE:
             summary = f"{scope.name(layer)} doesn't run on a fused kernel"
-            did = "running it as stock Keras, which is slower unless cuDNN takes it"
+            on_cpu = self._framework.place(scope.devices).platform == "cpu"
+            did = "running it as stock Keras" + ("" if on_cpu else ", which is slower unless cuDNN takes it")
             self._journal.add(finding("rnn-not-fused", summary, seen=reason, did=did))
 
     def _say(self, layer: Any, scope: StepScope, path: Literal["fused", "stock"], reason: str) -> bool:

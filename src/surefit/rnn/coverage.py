@@ -43,8 +43,8 @@ def describe(layer: Any, place: Place) -> Recurrence | str:
         f"it computes in {dtype}": dtype not in DTYPES,
         f"it computes in {dtype}, and kernels for the CPU in float32": on_cpu and dtype != "float32",
         "the layer and its cell differ in dtype": layer.compute_dtype != dtype,
-        "an activation that no kernel has": not activation,
-        "a recurrent activation that no kernel has": not recurrent_activation,
+        f"an activation that no kernel has, {_title(functions[0])}": not activation,
+        f"a recurrent activation that no kernel has, {_title(functions[1])}": not recurrent_activation,
     }
     if reason := next((reason for reason, applies in obstacles.items() if applies), None):
         return reason
@@ -52,6 +52,10 @@ def describe(layer: Any, place: Place) -> Recurrence | str:
         name = "gru_reset_before"
     dropout, on_jax = cell.recurrent_dropout > 0, keras.backend.backend() == "jax"
     return Recurrence(name, cell.units, activation, recurrent_activation, dtype, dropout, zero_is_positive=on_jax)
+
+
+def _title(function: Any) -> str:
+    return str(getattr(function, "__name__", None) or f"a {type(function).__name__} object")
 
 
 def _activation_name(function: Any) -> str:

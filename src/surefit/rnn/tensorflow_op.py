@@ -85,12 +85,12 @@ def recur(call: Call, inputs: Inputs, on_fallback: Callable[[Exception], None]) 
                     found = present(plan.backward(_XP, call, own, kept, d_results, wanted))
                 return found, lambda *dd: _second_derivatives(call, inputs, both, _for_each(inputs, filled(like, dd)))
 
-            found = tf.custom_gradient(backward)(*tensors, *map(tf.convert_to_tensor, d_flat))
+            found = tensorflow_graphs.call_with_gradient(backward, *tensors, *map(tf.convert_to_tensor, d_flat))
             return _for_each(inputs, filled(like, found))
 
         return present(tuple(results)), gradients
 
-    return list(filled(like_results, tf.custom_gradient(forward)(*present(inputs.differentiable()))))
+    return list(filled(like_results, tensorflow_graphs.call_with_gradient(forward, *present(inputs.differentiable()))))
 
 
 def _for_each(inputs: Inputs, gradients: Inputs) -> list[Any]:

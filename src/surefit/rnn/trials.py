@@ -50,6 +50,10 @@ class Trial:
         sizes = self.rows.bit_length(), min(self.steps, MOST_STEPS).bit_length()
         return f"{'training' if self.trains else 'inference'} {sizes}{' under XLA' if self.jit else ''}"
 
+    @property
+    def name(self) -> str:
+        return f"{self.layer}: {self.batch}"
+
     def __str__(self) -> str:
         work = "training" if self.trains else "inference"
         return f"{work} on {plural(self.rows, 'row')} of {plural(min(self.steps, MOST_STEPS), 'step')}"

@@ -80,9 +80,10 @@ class Verdicts:
         return self._record().verdicts.get(trial.layer, {}).get(trial.batch)
 
     def similar(self, trial: Trial) -> Verdict | None:
-        """That for another batch of the same layer."""
+        """That for another batch of the same layer. Inference may follow training, but not the reverse."""
         records = (self._record().verdicts, self._common.verdicts)
-        return next((verdict for record in records for verdict in record.get(trial.layer, {}).values()), None)
+        others = (pair for record in records for pair in record.get(trial.layer, {}).items())
+        return next((verdict for batch, verdict in others if batch.startswith("training") or not trial.trains), None)
 
     def get(self, trial: Trial, place: Place, devices: Any, is_worth_timing: bool, is_usual: bool) -> Verdict | None:
         """None leaves the choice open.
@@ -92,7 +93,7 @@ class Verdicts:
         record, similar = self._record(), self.similar(trial)
         if known := self.known(trial):
             return known
-        name, verdict = f"{trial.layer}: {trial.batch}", None
+        name, verdict = trial.name, None
         if (is_usual or not similar) and (is_worth_timing or name not in record.uncached):
             verdict = self._rank_0s(lambda: self._find(trial, place, devices, is_worth_timing))
             if verdict is None and name not in record.uncached:

@@ -5,13 +5,13 @@ Steps are counted and not clocked, so every process of a job, and a resumed run,
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 
-from surefit.compat import keras_loop
+from surefit.compat import keras_fit, keras_loop
 from surefit.compat.hooks import Function, Hook, Target
 from surefit.rnn import retracing
 from surefit.rnn.place import Place
@@ -54,6 +54,22 @@ class Workload:
     traced: object = None
     """The model's fingerprint after the step that left them so."""
 
+    _kept_stock: set[str] = field(default_factory=set)
+    """The trials that the present trace leaves stock for good. A resumed run, which traces anew, does so too."""
+    _compiled: Callable[[], object] = lambda: None
+    """A weak reference to what `compile` had made by then."""
+
+    def keep_stock(self, model: Any, trials: Iterable[Trial | str]) -> None:
+        if (compiled := keras_fit.compilation_of(model)) is not self._compiled():
+            self._kept_stock, self._compiled = set(), weakref.ref(compiled)
+        self._kept_stock.update(trial if isinstance(trial, str) else trial.name for trial in trials)
+
+    def kept_stock(self, model: Any) -> set[str]:
+        return self._kept_stock if self._compiled() is keras_fit.compilation_of(model) else set()
+
+    def was_kept_stock(self, model: Any, trial: Trial) -> bool:
+        return bool(self._kept_stock) and trial.name in self.kept_stock(model)
+
     def steps(self, can_switch_later: bool) -> float:
         """Those to reckon with. A step that keeps its first path has to be judged by all that may come."""
         return self.earlier + max(self.taken, self.least if can_switch_later else self.most)
@@ -81,12 +97,17 @@ class Workloads:
         )
         if not is_finished:
             steps["train"] = train.earlier
-        return {"steps": steps, "is_under_way": not (is_finished or train.is_first_step)}
+        return {
+            "steps": steps,
+            "is_under_way": not (is_finished or train.is_first_step),
+            "kept_stock": {phase: sorted(one.kept_stock(model)) for phase, one in self._all[model].items()},
+        }
 
     def restore(self, model: Any, saved: dict[str, Any]) -> None:
         self.of(model, "train").is_resumed = saved["is_under_way"]
         for phase, steps in saved["steps"].items():
             self.of(model, phase).earlier, self.of(model, phase).taken = steps, 0
+            self.of(model, phase).keep_stock(model, saved["kept_stock"][phase])
 
     def hooks(self) -> dict[Target, Hook]:
         replacements: dict[Target, Hook] = {keras_loop.EPOCH_BEGIN: self._hook_epoch_begin}
@@ -161,6 +182,8 @@ class Workloads:
     def _reconsider(self, model: Any, phase: str, workload: Workload) -> None:
         if not any([is_ready() for is_ready in workload.waiting.values()]):  # noqa: C419  # each may time its layer
             return
-        traced, workload.traced, workload.waiting = workload.traced, None, {}
+        traced, waiting, workload.traced, workload.waiting = workload.traced, workload.waiting, None, {}
         if traced and traced == retracing.fingerprint(model, phase):
             getattr(model, f"make_{phase}_function")(force=True)
+        else:
+            workload.keep_stock(model, waiting)
