@@ -57,7 +57,7 @@ def fitting(work: str | Layer, steps: int, with_surefit: bool, first_epochs: int
 
     if with_surefit:
         os.environ["SUREFIT_KERNELS"] = "always"
-        surefit.enable(off="parallel")
+        surefit.enable(off=() if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else "parallel")  # one device
     import keras
 
     class Clock(keras.callbacks.Callback):

@@ -23,14 +23,24 @@ def _hook_arrays_as_dataset(original: Function) -> Function:
         leaves = keras.tree.flatten(arrays)
         large = _large(leaves)
         if not large:
-            return original(adapter)
+            return _untuned(original(adapter))
         with tf.device("CPU:0"):
             numbers = tf.range(leaves[min(large)].shape[0], dtype=tf.int64)
             stand_ins = [numbers if position in large else leaf for position, leaf in enumerate(leaves)]
             dataset = original(keras_tensorflow.with_arrays(adapter, keras.tree.pack_sequence_as(arrays, stand_ins)))
-            return _with_rows(dataset, large)
+            return _untuned(_with_rows(dataset, large))
 
     return get_tf_dataset
+
+
+def _untuned(dataset: Any) -> Any:
+    """Slicing arrays needs no tuning, and freeing an iterator often waits for tf.data's tuner to wake.
+
+    That sleeps twice as long each time, so the wait can double an epoch's time.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
 
 
 def _hook_validation_split(original: Function) -> Function:
