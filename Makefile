@@ -28,7 +28,7 @@ test: lint
 test-keras-versions: $(VENV)/keras-3.10 $(VENV)/too-old
 	PYTHONPATH=$(abspath $(VENV)/keras-3.10) $(BIN)/pytest --numprocesses 2 --backend tensorflow
 	$(BIN)/pytest --numprocesses 2 --backend tensorflow
-	$(VENV)/too-old/bin/pytest --backend tensorflow tests/on_tensorflow/test_scripts.py -k mirrored_validation
+	$(VENV)/too-old/bin/pytest --backend tensorflow tests/backends/tensorflow/test_scripts.py -k mirrored_validation
 
 lint: $(VENV)/has-test
 	$(BIN)/ruff check .

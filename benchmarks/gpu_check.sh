@@ -32,7 +32,7 @@ run_stage() {
             # On torch, which can give each tensor an allocation of its own, so that an overrun leaves it.
             PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 --report-api-errors no \
                 --kernel-name kne=forward --kernel-name kne=backward \
-                "$python" -m pytest --gpu --backend torch --quiet --timeout 0 "$root/tests/test_kernels.py" \
+                "$python" -m pytest --gpu --backend torch --quiet --timeout 0 "$root/tests/rnn/test_kernels.py" \
                 -k 'layout or configuration' ;;
         recurrent) "$python" "$root/benchmarks/recurrent.py" --plot "${PLOTS:-$root/build}/recurrent.svg" ;;
         runs)
@@ -44,7 +44,7 @@ run_stage() {
                 { [ "$gpus" -lt 2 ] || "$python" "$root/benchmarks/fit.py" overhead --devices 2; } ;;
         job)
             [ "$gpus" -lt 2 ] || {
-                "$python" -m pytest --gpu --backend torch --quiet "$root/tests/on_torch/test_one_host.py" &&
+                "$python" -m pytest --gpu --backend torch --quiet "$root/tests/backends/torch/test_one_host.py" &&
                     "$python" "$root/benchmarks/ddp.py"
             } ;;
         tensorflow)

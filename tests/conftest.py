@@ -1,5 +1,6 @@
 """By default the suite runs on eight virtual CPU devices, whatever the machine has."""
 
+import contextlib
 import gc
 import importlib.metadata
 import os
@@ -9,19 +10,11 @@ import textwrap
 import pytest
 from packaging.version import Version
 
-ON_SEVERAL_BACKENDS = {
-    "test_watchdog.py": ("jax", "tensorflow"),
-    "test_exact_property.py": ("jax", "tensorflow", "torch"),
-    "test_job.py": ("jax", "torch"),
-    "test_kernels.py": ("jax", "tensorflow", "torch"),
-    "test_kernel_choice.py": ("jax", "tensorflow", "torch"),
-    "test_recurrent_benchmark.py": ("jax", "torch"),
-}
-"""Any other file is for the backend that its folder names, or else for JAX."""
+BACKENDS = "jax", "tensorflow", "torch"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--backend", default="jax", choices=["jax", "tensorflow", "torch"], help="a process has only one")
+    parser.addoption("--backend", default="jax", choices=BACKENDS, help="a process has only one")
     parser.addoption("--thorough", action="store_true", help="also run the slow tests that are marked thorough")
     parser.addoption("--gpu", action="store_true", help="run only the tests marked gpu_too, on the real GPUs")
     parser.addoption("--every-width", action="store_true", help="test the kernels in every layout that some width gets")
@@ -64,14 +57,18 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    if not collection_path.name.startswith("test_"):
-        return None
-    folder = collection_path.parent.name
-    own = folder.removeprefix("on_") if folder.startswith("on_") else "jax"
-    return config.getoption("backend") not in ON_SEVERAL_BACKENDS.get(collection_path.name, [own]) or None
+    """Another backend's folder isn't even imported."""
+    return (collection_path.name in BACKENDS and collection_path.name != config.getoption("backend")) or None
+
+
+def backends_of(item):
+    """Those that its marker names, or else its folder's, or else JAX."""
+    marker, folder = item.get_closest_marker("backends"), item.path.parent.name
+    return marker.args if marker else [folder if folder in BACKENDS else "jax"]
 
 
 def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if config.getoption("backend") in backends_of(item)]
     if not (config.getoption("thorough") or config.getoption("gpu")):
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]
     if config.getoption("gpu"):
@@ -107,3 +104,19 @@ def script(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def closed_logs(monkeypatch):
+    """CSVLogger leaves its file open when a fit ends in an exception."""
+    import keras
+
+    begin = keras.callbacks.CSVLogger.on_train_begin
+
+    def on_train_begin(logger, logs=None):
+        begin(logger, logs)
+        files.enter_context(logger.csv_file)
+
+    monkeypatch.setattr(keras.callbacks.CSVLogger, "on_train_begin", on_train_begin)
+    with contextlib.ExitStack() as files:
+        yield

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from surefit.distributed.barriers import leave
+from surefit.distributed.store import store_of
 from surefit.protocol.job import Member, listen
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import Settings
-from surefit.runtime.job.board import board_of
-from surefit.runtime.job.meetings import leave
 from surefit.runtime.session import Session
 
-for module in ("runtime.job.membership", "runtime.job.output", "runtime.torch.engine", "runtime.torch.sharing"):
+for module in ("distributed.membership", "distributed.output", "backends.torch.feature", "backends.torch.step"):
     importlib.import_module(f"surefit.{module}")  # once, rather than in each fork
 
 SECONDS = 120
@@ -72,5 +72,5 @@ def _run(member, work, settings, line):
         result = work()
     except BaseException:
         error = traceback.format_exc()
-    leave(board_of(member), member)
+    leave(store_of(member), member)
     line.send(Outcome(result, error, [dataclasses.asdict(found) for found in journal.findings]))

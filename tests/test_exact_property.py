@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 from support import ON_JAX, assert_exact, normal
 
-pytestmark = pytest.mark.gpu_too
+pytestmark = [pytest.mark.backends("jax", "tensorflow", "torch"), pytest.mark.gpu_too]
 
 STEPS, FEATURES, CLASSES = 4, 6, 3
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"

@@ -13,7 +13,7 @@ from support import ON_JAX
 
 import surefit
 
-pytestmark = pytest.mark.usefixtures("unproven_kernels")
+pytestmark = [pytest.mark.backends("jax", "torch"), pytest.mark.usefixtures("unproven_kernels")]
 once = pytest.mark.skipif(not ON_JAX, reason="it needs no backend")
 
 

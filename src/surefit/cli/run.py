@@ -53,7 +53,7 @@ def run(
     Everything after SCRIPT goes to the script, and the exit status is the script's.
     """
     from surefit.supervisor import supervise
-    from surefit.supervisor.job.place import find_place
+    from surefit.supervisor.nodes.place import find_place
     from surefit.supervisor.plan import is_read_only_once
 
     if checkpoint_dir == "" or (checkpoint_every is not None and checkpoint_dir is None):

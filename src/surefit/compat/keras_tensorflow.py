@@ -4,12 +4,13 @@ import copy
 import pkgutil
 from typing import Any
 
+import keras
 import tensorflow as tf
 from keras.src.backend.common import stateless_scope
 from keras.src.trainers.data_adapters import array_slicing
 
 from surefit.compat.hooks import Target
-from surefit.compat.tensorflow_distribute import default_strategy
+from surefit.compat.tensorflow_distribute import default_strategy, first_replicas_spec
 
 _TRAINER = "keras:Model"
 _ARRAY_ADAPTER = "keras.src.trainers.data_adapters.array_data_adapter:ArrayDataAdapter"
@@ -48,6 +49,16 @@ def stored_value(variable: Any) -> Any:
 
 def dataset_of(iterator: Any) -> Any:
     return iterator._distributed_dataset
+
+
+def batch_spec(dataset: Any) -> Any:
+    """The specs of a batch of `dataset`, as one replica gets it."""
+
+    def plain(spec: Any) -> Any:
+        spec = first_replicas_spec(spec)
+        return spec if hasattr(spec, "dtype") else None
+
+    return keras.tree.map_structure(plain, dataset.element_spec)
 
 
 def arrays_of(adapter: Any) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 
 from surefit.compat import hooks, keras_common
 from surefit.compat.hooks import Function
+from surefit.loop.tracebacks import hide_own_frames
 from surefit.protocol.journal import Journal
-from surefit.runtime.tracebacks import hide_own_frames
 
 TurnOn = Callable[[str, Callable[[], contextlib.ExitStack | None]], bool]
 """Installs a named feature, and says whether that worked."""

@@ -20,8 +20,8 @@ from surefit.compat import hooks, keras_common, keras_loop
 from surefit.compat.hooks import Function, Target
 from surefit.findings import describe_error, finding
 from surefit.protocol.journal import Journal
-from surefit.watch.pulse import Pulse, SharedPulse
-from surefit.watch.trend import Trend
+from surefit.watchdog.pulse import Pulse, SharedPulse
+from surefit.watchdog.trend import Trend
 
 _SECONDS_BETWEEN_BEATS = 0.2
 _SECONDS_TO_END = 2.0

@@ -4,10 +4,10 @@ import os
 import sys
 from types import TracebackType
 
+from surefit.loop.tracebacks import hide_own_frames
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import Settings
 from surefit.runtime.session import Session
-from surefit.runtime.tracebacks import hide_own_frames
 
 
 def start(settings_json: str) -> None:

@@ -8,23 +8,23 @@ import threading
 
 from surefit.bootstrap.sitecustomize import other_threads_stacks
 from surefit.protocol.journal import Journal
-from surefit.watch.patience import Patience
-from surefit.watch.processes import usage
-from surefit.watch.pulse import SharedPulse
-from surefit.watch.stall import report_stall
+from surefit.watchdog.processes import usage
+from surefit.watchdog.pulse import SharedPulse
+from surefit.watchdog.stall import report_stall
+from surefit.watchdog.stall_detector import StallDetector
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 
 
 def start(pulse: SharedPulse, stall_after: float | None, journal: Journal) -> contextlib.ExitStack:
     has_ended, undo = threading.Event(), contextlib.ExitStack()
-    arguments = pulse, Patience(stall_after), journal, has_ended
+    arguments = pulse, StallDetector(stall_after), journal, has_ended
     threading.Thread(target=_watch, args=arguments, name="surefit-watchdog", daemon=True).start()
     undo.callback(has_ended.set)
     return undo
 
 
-def _watch(shared: SharedPulse, patience: Patience, journal: Journal, has_ended: threading.Event) -> None:
+def _watch(shared: SharedPulse, patience: StallDetector, journal: Journal, has_ended: threading.Event) -> None:
     while not has_ended.wait(interval := min(_SECONDS_BETWEEN_LOOKS, patience.seconds / 4)):
         pulse = shared.read()
         if pulse.is_in_keras and sys.__stderr__:

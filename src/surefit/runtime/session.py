@@ -11,19 +11,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from surefit.backends.tensorflow import stray_ops, visible_devices
 from surefit.compat import hooks, keras_common
+from surefit.compat.imports import ImportWatcher
 from surefit.findings import Finding, describe_error, finding
 from surefit.protocol.backends import is_installed, missing_backend
 from surefit.protocol.journal import Journal
 from surefit.protocol.report import Ending, summarise, write_report
 from surefit.protocol.settings import BACKENDS, Settings
-from surefit.runtime import calls, tensorflow_devices, tensorflow_ops
-from surefit.runtime.imports import ImportWatcher
-from surefit.watch.pulse import SharedPulse
+from surefit.runtime import calls
+from surefit.watchdog.pulse import SharedPulse
 
 if TYPE_CHECKING:
-    from surefit.rnn.fusing import Fusing
-    from surefit.runtime.job.membership import Membership
+    from surefit.distributed.membership import Membership
+    from surefit.rnn.feature import FusedRnnLayers
 
 current: "Session | None" = None
 
@@ -53,7 +54,7 @@ class Session:
         current = self
         atexit.register(self.stop)
         if member := self.settings.member:
-            from surefit.runtime.job.membership import Membership
+            from surefit.distributed.membership import Membership
 
             self._job = Membership(member, self.settings, self.journal, self.turn_on)
             self._job.start()
@@ -83,7 +84,7 @@ class Session:
                 return missing_backend(package)
         if self._backend in (None, "tensorflow") or "tensorflow" not in sys.modules:
             return None
-        return tensorflow_ops.explain(error, str(self._backend))
+        return stray_ops.explain(error, str(self._backend))
 
     def _on_failed_call(self, error: BaseException) -> None:
         # Under the launcher the cause follows the traceback. A notebook has no such moment.
@@ -143,7 +144,7 @@ class Session:
         if (kind := self.settings.gpu_kind) and _release(tf) >= (2, 18):
             self._turn_on_cache(lambda caches: caches.for_tensorflow(tf, kind, self.journal))
         if "tensorflow" in self.settings.diagnosis.one_gpu_on:  # with any Keras, or none
-            self.turn_on("keeping a strategy to one GPU", tensorflow_devices.keep_strategies_to_one_gpu, self._lasting)
+            self.turn_on("keeping a strategy to one GPU", visible_devices.keep_strategies_to_one_gpu, self._lasting)
         if self.settings.cpu_devices:
             with contextlib.suppress(RuntimeError, AttributeError):  # too late, as for JAX
                 tf.config.set_visible_devices([], "GPU")
@@ -183,31 +184,31 @@ class Session:
             self.journal.add(finding("backend-already-loaded", summary, seen=f"Keras is already running on {backend}"))
         if self._job:
             self._job.take_place(backend)
-        agreement = self._job.agreement if self._job else None
+        consistency = self._job.consistency if self._job else None
         self._tell_diagnosis(backend)
         uses_nnx = getattr(keras.config, "is_nnx_enabled", bool)()
-        fusing = None
+        fused_layers = None
         if backend in BACKENDS and not (backend == "jax" and uses_nnx):
-            from surefit.rnn.fusing import Fusing
+            from surefit.rnn.feature import FusedRnnLayers
 
-            fusing = Fusing(self.settings, self.journal, agreement)
+            fused_layers = FusedRnnLayers(self.settings, self.journal, consistency)
         # The devices are confirmed at the first step, as asking the framework now would start it.
-        if backend == "jax" and fusing:
-            from surefit.runtime.jax.engine import Engine
+        if backend == "jax" and fused_layers:
+            from surefit.backends.jax.feature import Engine
 
             self.journal.running_on(backend, self.journal.devices)
-            Engine(self.settings, self.journal, fusing, self._on_failed_call, agreement).attach(self.turn_on)
-        elif backend == "tensorflow" and fusing:
-            from surefit.runtime.tensorflow.engine import Engine as TensorFlowEngine
+            Engine(self.settings, self.journal, fused_layers, self._on_failed_call, consistency).attach(self.turn_on)
+        elif backend == "tensorflow" and fused_layers:
+            from surefit.backends.tensorflow.feature import Engine as TensorFlowEngine
 
             self.journal.running_on(backend, self.journal.devices)
-            TensorFlowEngine(self.settings, self.journal, fusing).attach(self.turn_on)
-        elif backend == "torch" and fusing:
-            from surefit.runtime.torch.engine import Engine as TorchEngine
+            TensorFlowEngine(self.settings, self.journal, fused_layers).attach(self.turn_on)
+        elif backend == "torch" and fused_layers:
+            from surefit.backends.torch.feature import Engine as TorchEngine
 
             devices = self.journal.devices if self.settings.member else self.settings.expected_devices()[:1]
             self.journal.running_on(backend, devices)
-            TorchEngine(self.settings, self.journal, fusing, agreement).attach(self.turn_on)
+            TorchEngine(self.settings, self.journal, fused_layers, consistency).attach(self.turn_on)
         else:
             self.journal.running_on(backend, self.settings.expected_devices()[:1])
             if not {"parallel", "kernels"} <= set(self.settings.off):
@@ -216,35 +217,35 @@ class Session:
                 self.journal.add(
                     finding("backend-not-accelerated", "nothing is shared out or fused", seen=seen, did=did)
                 )
-        self._watch_and_checkpoint(backend, fusing)
+        self._watch_and_checkpoint(backend, fused_layers)
         if self._job:
             self._job.attach()
         self.turn_on("tracebacks without Surefit's frames", calls.hide_frames_from_callers)
         if backend != "tensorflow":
-            hook = {keras_common.FILTER_TRACEBACK: tensorflow_ops.hook_traceback_filter}
+            hook = {keras_common.FILTER_TRACEBACK: stray_ops.hook_traceback_filter}
             self.turn_on("the check for TensorFlow operations", lambda: hooks.install(hook))
             if "doctor" not in self.settings.off:
-                hide = functools.partial(tensorflow_devices.keep_off_the_gpus, backend, self.journal)
+                hide = functools.partial(visible_devices.keep_off_the_gpus, backend, self.journal)
                 self.turn_on("keeping TensorFlow off the GPUs", hide)
 
-    def _watch_and_checkpoint(self, backend: str, fusing: "Fusing | None") -> None:
-        if self.settings.checkpoint_dir and fusing:
-            from surefit.runtime import resume
+    def _watch_and_checkpoint(self, backend: str, fused_layers: "FusedRnnLayers | None") -> None:
+        if self.settings.checkpoint_dir and fused_layers:
+            from surefit import checkpoints
 
-            self.turn_on("checkpoints", lambda: resume.install(self.settings, self.journal, fusing))
+            self.turn_on("checkpoints", lambda: checkpoints.install(self.settings, self.journal, fused_layers))
         elif self.settings.checkpoint_dir:
             seen, did = f"Keras runs on {backend}", "training without checkpoints"
             self.journal.add(finding("backend-not-accelerated", "nothing is checkpointed", seen=seen, did=did))
         self._show_compiling: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         if "watchdog" not in self.settings.off:
             self.turn_on("the watchdog", self._start_heartbeat)
-        if fusing and backend != "torch":
+        if fused_layers and backend != "torch":
             self.turn_on("step fusion and timings", self._follow_steps)
 
     def _follow_steps(self) -> contextlib.ExitStack:
-        from surefit.runtime.steps import Follower
+        from surefit.step_fusion import StepFusion
 
-        return Follower(self.journal, "fusion" not in self.settings.off, self._show_compiling).install()
+        return StepFusion(self.journal, "fusion" not in self.settings.off, self._show_compiling).install()
 
     def _start_heartbeat(self) -> contextlib.ExitStack:
         from surefit.runtime.heartbeat import Heartbeat

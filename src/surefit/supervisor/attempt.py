@@ -11,7 +11,7 @@ from surefit.supervisor.signals import SignalRelay
 from surefit.supervisor.stderr import StderrRelay
 from surefit.supervisor.traces import Traces
 from surefit.supervisor.watched import TO_STOP, Outcome, Watched
-from surefit.watch.patience import Verdict
+from surefit.watchdog.stall_detector import Verdict
 
 ONLY_REPORTING = "nothing; `--on-stall stop` would act"
 

@@ -7,7 +7,7 @@ from surefit.findings import Finding, finding, plural
 from surefit.protocol.journal import Journal, say
 from surefit.protocol.report import Ending
 from surefit.supervisor.watched import FAULTS, Outcome, tell_causes
-from surefit.watch.stall import place, say_stacks
+from surefit.watchdog.stall import place, say_stacks
 
 _STALLED = 124
 _ASKED_TO_END = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)

@@ -22,7 +22,7 @@ from pathlib import Path
 import psutil
 
 from surefit.protocol.journal import say
-from surefit.watch.processes import tree
+from surefit.watchdog.processes import tree
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _NAME = b"script-guardian"

@@ -108,7 +108,7 @@ def _ask_the_doctor(
     driver: Driver, settings: Settings, environment: dict[str, str], journal: Journal, learnt: Sequence[Advice]
 ) -> tuple[Settings, list[Finding]]:
     try:
-        from surefit.supervisor.treatment import consult  # `--help` and `--cpu-devices` needn't load the rules
+        from surefit.supervisor.environment_fixes import consult  # `--help` and `--cpu-devices` needn't load the rules
 
         treatment = consult(driver, settings, environment, journal, learnt)
     except Exception as error:

@@ -13,7 +13,7 @@ from surefit.protocol import checkpoints
 from surefit.protocol.journal import Journal, say
 from surefit.protocol.report import Ending
 from surefit.supervisor.blame import scripts_own_error
-from surefit.watch.stall import ON_THE_DEVICES
+from surefit.watchdog.stall import ON_THE_DEVICES
 
 _MOST_WITHOUT_PROGRESS = 2
 _SECONDS_FOR_MEMORY = 60.0

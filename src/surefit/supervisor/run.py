@@ -17,8 +17,8 @@ from surefit.protocol.report import Ending, check_report_path, summarise, write_
 from surefit.protocol.settings import Settings
 from surefit.supervisor.attempt import Attempt
 from surefit.supervisor.crash import ending_of, report_ending
-from surefit.supervisor.job.place import Place
-from surefit.supervisor.job.shape import KEPT_TO_ONE_PROCESS, Shape, choose_shape, mend_shape
+from surefit.supervisor.nodes.layout import KEPT_TO_ONE_PROCESS, NodeLayout, choose_shape, mend_shape
+from surefit.supervisor.nodes.place import Place
 from surefit.supervisor.plan import LaunchPlan, plan_launch
 from surefit.supervisor.restarts import Failure, Restarts, Result
 from surefit.supervisor.signals import SignalRelay
@@ -92,9 +92,9 @@ def _run(arguments: Sequence[str], settings: Settings, place: Place, journal: Jo
 
 
 def _run_job(
-    plan: LaunchPlan, shape: Shape, traces: Traces, journal: Journal, signals: SignalRelay, restarts: Restarts
+    plan: LaunchPlan, shape: NodeLayout, traces: Traces, journal: Journal, signals: SignalRelay, restarts: Restarts
 ) -> Result | None:
-    from surefit.supervisor.job.attempt import JobAttempt  # most runs have one process, and should start at once
+    from surefit.supervisor.nodes.attempt import JobAttempt  # most runs have one process, and should start at once
 
     announce = functools.partial(_announce, plan, journal)
     result = None

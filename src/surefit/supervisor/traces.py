@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from surefit.watch.pulse import SharedPulse
+from surefit.watchdog.pulse import SharedPulse
 
 # The bootstrap can't import this module, so it repeats the signals and the names of the files that it uses.
 _STACKS_SIGNAL, _OWN_STACK_SIGNAL = signal.SIGRTMIN + 9, signal.SIGRTMIN + 10

@@ -16,10 +16,10 @@ from surefit.protocol.settings import Settings
 from surefit.supervisor.guardian import Exit
 from surefit.supervisor.stderr import StderrRelay
 from surefit.supervisor.traces import Traces
-from surefit.watch.patience import Patience, Verdict
-from surefit.watch.processes import Usage, usage
-from surefit.watch.pulse import Pulse
-from surefit.watch.stall import report_stall
+from surefit.watchdog.processes import Usage, usage
+from surefit.watchdog.pulse import Pulse
+from surefit.watchdog.stall import report_stall
+from surefit.watchdog.stall_detector import StallDetector, Verdict
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 _NEARLY_FULL = 0.9
@@ -53,7 +53,7 @@ class Outcome:
 class Watched:
     def __init__(self, settings: Settings, traces: Traces, stderr: StderrRelay) -> None:
         self.traces, self.stderr = traces, stderr
-        self.patience = None if "watchdog" in settings.off else Patience(settings.stall_after)
+        self.patience = None if "watchdog" in settings.off else StallDetector(settings.stall_after)
         self.pulse, self.usage = Pulse(), Usage()
         """At the last look."""
         self._has_gpus = bool(settings.expected_gpus)

@@ -1,0 +1,234 @@
+"""A model's train, test or predict function under Surefit.
+
+The first step with each batch shape is a trial: the state is backed up and the step is awaited. If it fails, it is
+tried without kernels and then on one device, so that only the script's own errors reach the script.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from surefit.backends.jax import interrupts, weights
+from surefit.backends.jax.parallel import batches
+from surefit.backends.jax.parallel.layout import Layout, Placement, Placer, default_device
+from surefit.backends.jax.parallel.pacing import paced
+from surefit.backends.jax.unplaced import Unplaced
+from surefit.compat import keras_jax
+from surefit.compat.hooks import Function
+from surefit.compat.jax_arrays import uncommitted_view
+from surefit.compat.keras_jax import State
+from surefit.findings import Finding, describe_error, finding
+from surefit.protocol.journal import Journal
+from surefit.rnn.feature import FusedRnnLayers
+from surefit.rnn.scope import StepScope
+
+if TYPE_CHECKING:
+    from surefit.distributed.consistency import ConsistencyCheck
+
+Make = Callable[[Function, Layout | None], Function]
+"""Keras's own way to turn the body of one step into a function of `(state, iterator)`."""
+
+
+@dataclass
+class Services:
+    journal: Journal
+    placer: Placer
+    weights: weights.Weights
+    fused_layers: FusedRnnLayers
+    consistency: "ConsistencyCheck | None"
+    stock_layers_because: str | None = None
+
+
+@dataclass(frozen=True)
+class _Route:
+    placement: Placement
+    stock_layers_because: str | None
+
+
+@dataclass(eq=False)
+class _Program:
+    """The step as compiled for one route."""
+
+    route: _Route
+    feed: batches.Feed | None
+    made: Function = field(init=False)
+    """As Keras made it."""
+    run: Function = field(init=False)
+    used_kernels: bool = False
+    proven_shapes: set[Any] = field(default_factory=set)
+
+
+class Step:
+    def __init__(self, model: Any, body: Function, make: Make, services: Services) -> None:
+        self._model = model
+        self._body = body
+        self._make = make
+        self._services = services
+        self.is_jitted = bool(model.jit_compile and not model.run_eagerly)
+        self._handover = interrupts.held if self.is_jitted else contextlib.nullcontext()
+        self._programs: dict[Placement | None, _Program] = {}
+        """For each placement that was asked for, the program that works there."""
+        self._asked_for: Placement | None = None
+
+    def __call__(self, state: State, iterator: Iterator[Any]) -> tuple[Any, State]:
+        state = self.settle(state)
+        with self.feeding():
+            batch = self.placed(next(iterator))
+        return self.take(state, batch, shapes_of(batch))
+
+    def settle(self, state: State) -> State:
+        """Chooses `program`, and moves the state to its devices."""
+        self._state_placement = placed = self._services.weights.placement_of(self._model)
+        if placed.placement is None or self._asked_for is None:
+            self._asked_for = self._services.placer.place(state, lambda: self._spans_hosts(state))
+            if self._asked_for not in self._programs:
+                self._programs[self._asked_for] = self._compile(self._first_route(self._asked_for))
+            self.program = self._programs[self._asked_for]
+            state = self._move(state, self.program.route.placement, placed)
+        return state
+
+    def _spans_hosts(self, state: State) -> bool:
+        consistency = self._services.consistency
+        if consistency and not self.is_jitted:
+            summary, seen = f"{self._model.name} can't share its batches among the hosts", "the step isn't jitted"
+            did = "computing them whole on every host: the right numbers, at the speed of one host"
+            self._services.journal.add(finding("batch-not-shared", summary, seen=seen, did=did))
+        return bool(consistency and self.is_jitted and consistency.shares(self._model, lambda: jax.tree.leaves(state)))
+
+    def feeding(self) -> contextlib.AbstractContextManager[None]:
+        return batches.feeding(self.program.feed)
+
+    def place(self, data: Any, is_stack: bool = False) -> Any:
+        with self.feeding():
+            return keras_jax.place(data, is_stack)
+
+    def placed(self, batch: Any) -> Any:
+        """What Keras's iterator gave, on the devices of `program`."""
+        if isinstance(batch, Unplaced):
+            return self.place(batch.batch)
+        # Keras may have fetched it ahead, for the devices that we left.
+        return batches.gather(batch) if self._asked_for and self._asked_for.layout and not self.program.feed else batch
+
+    def take(self, state: State, batch: Any, shapes: Any) -> tuple[Any, State]:
+        if shapes not in self.program.proven_shapes:
+            outputs, state, self.program = self._trial(self.program, state, batch, self._state_placement)
+            self.program.proven_shapes.add(shapes)
+            self._programs[self._asked_for] = self.program
+            return outputs, state
+
+        with self._handover:
+            outputs, state = self.program.run(state, iter((batch,)))
+            keras_jax.update_state(self._model, state)
+        return outputs, state
+
+    def _first_route(self, placement: Placement) -> _Route:
+        if len(placement.devices) > 1 and not placement.layout:
+            return _Route(placement, "Surefit doesn't place this model's data")
+        return _Route(placement, self._services.stock_layers_because)
+
+    def _compile(self, route: _Route) -> _Program:
+        model, layout, services = self._model, route.placement.layout, self._services
+        peers = services.consistency if layout and layout.spans_hosts else None
+        on_batch = peers.note_batch if peers else None
+        feed = batches.Feed(layout, self.is_jitted, model.name, services.journal, on_batch) if layout else None
+        program, rows = _Program(route, feed), layout.by_rows() if layout else None
+
+        def body(state: State, batch: Any) -> Any:
+            scope = StepScope(
+                model, keras_jax.phase_of(state), route.placement.devices, route.stock_layers_because, rows
+            )
+            try:
+                with services.fused_layers.during(scope):
+                    results = self._body(state, batches.unpad(batch, layout) if layout else batch)
+                if peers and scope.names and not peers.is_common(_paths_in(scope, services.journal)):
+                    scope.used_kernels = True
+                    raise RuntimeError("the hosts choose kernels for different layers")
+                return results
+            finally:
+                program.used_kernels |= scope.used_kernels
+
+        body.__name__ = getattr(self._body, "__name__", "step")  # JAX's errors and profiles show it
+        program.made = self._make(body, layout)
+        program.run = paced(program.made) if layout else program.made
+        if peers:
+            program.run = _with_local_outputs(program.run)
+        return program
+
+    def _move(self, state: State, placement: Placement, placed: weights.StatePlacement) -> State:
+        replicas = self._services.weights.replicas
+        if placement.layout:
+            state = replicas.replicate(state, placement.layout)
+        elif placed.placement and placed.placement.layout:
+            state = replicas.bring_home(state)
+        placed.placement = placement
+        keras_jax.update_state(self._model, state)
+        return state
+
+    def _trial(
+        self, program: _Program, state: State, batch: Any, placed: weights.StatePlacement
+    ) -> tuple[Any, State, _Program]:
+        backup = weights.back_up(state) if self.is_jitted else None
+        cost: Finding | None = None
+        while True:
+            try:
+                outputs, advanced = jax.block_until_ready(program.run(state, iter((batch,))))
+                keras_jax.update_state(self._model, advanced)
+                break
+            except BaseException as error:
+                if backup is not None:
+                    state = self._move(weights.restore(backup), program.route.placement, placed)
+                retreat = self._retreat(program, error) if isinstance(error, Exception) else None
+                if retreat is None or weights.is_lost(state) or not self._can_all_retreat(program):
+                    raise
+            route, cost = retreat
+            if program.feed and not route.placement.layout:
+                batch = batches.gather(batch)
+            program, state = self._compile(route), self._move(state, route.placement, placed)
+        if cost:
+            self._services.journal.add(cost)
+        return outputs, advanced, program
+
+    def _can_all_retreat(self, failed: _Program) -> bool:
+        consistency, layout = self._services.consistency, failed.route.placement.layout
+        return not (consistency and layout and layout.spans_hosts) or consistency.have_all_failed(failed.used_kernels)
+
+    def _retreat(self, failed: _Program, error: Exception) -> tuple[_Route, Finding] | None:
+        """The next thing to try, and what to say if that works."""
+        name, seen, placement = self._model.name, describe_error(error), failed.route.placement
+        if failed.used_kernels:
+            summary, did = (
+                f"a step of {name} can't use the fused kernels",
+                "running its layers as stock, which is slower",
+            )
+            route = replace(failed.route, stock_layers_because="the step failed with kernels")
+            return route, finding("kernel-step-failed", summary, seen=seen, did=did)
+        first_here = next(device for device in placement.devices if device.process_index == jax.process_index())
+        if placement.layout and not placement.layout.is_scripts_own and first_here == default_device():
+            summary, did = f"a step of {name} can't run on several devices", "running it on one, with the same numbers"
+            route = self._first_route(Placement((first_here,)))
+            return route, finding("step-on-one-device", summary, seen=seen, did=did)
+        return None
+
+
+def _paths_in(scope: StepScope, journal: Journal) -> str:
+    """A fused layer has other collectives than a stock one."""
+    layers = (journal.layers.get((scope.model.name, name)) for name in (scope.names or {}).values())
+    return " ".join(layer.path if layer else "uncalled" for layer in layers)
+
+
+def _with_local_outputs(run: Function) -> Function:
+    """So that one process may compute with them, as a callback does, without the others."""
+
+    def step(state: State, iterator: Any) -> tuple[Any, State]:
+        outputs, state = run(state, iterator)
+        return jax.tree.map(uncommitted_view, outputs), state
+
+    return step
+
+
+def shapes_of(batch: Any) -> Any:
+    leaves, structure = jax.tree.flatten(list(batch) if isinstance(batch, list) else batch)
+    return structure, tuple(getattr(leaf, "shape", None) for leaf in leaves)

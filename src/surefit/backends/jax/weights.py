@@ -1,0 +1,81 @@
+"""Keeps a model's weights safe while Keras has them out of its variables.
+
+Keras empties the variables for a call, and a jitted step takes over the memory of the state it is given. Stock Keras
+loses the weights if anything goes wrong in between.
+"""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from surefit.backends.jax.parallel.layout import Placement
+from surefit.backends.jax.parallel.replicas import Replicas
+from surefit.compat import keras_jax
+from surefit.compat.hooks import Function
+from surefit.compat.keras_jax import State
+
+_LARGEST_BACKUP_BYTES = 1 << 30  # beyond this, the copy itself could exhaust the host's memory
+
+
+@dataclass
+class StatePlacement:
+    """The state of one model, from when Keras takes it until Keras puts it back."""
+
+    placement: Placement | None = None
+    """Where a step has put it; None until one has."""
+
+
+class Weights:
+    def __init__(self) -> None:
+        self.replicas = Replicas()
+        self._placed: weakref.WeakKeyDictionary[Any, StatePlacement] = weakref.WeakKeyDictionary()
+
+    def placement_of(self, model: Any) -> StatePlacement:
+        """A script that calls `model.train_function` itself passes state that Keras never took."""
+        return self._placed.get(model) or StatePlacement()
+
+    def hook_taking(self, original: Function) -> Function:
+        def take(model: Any, *arguments: bool, **keywords: bool) -> Any:
+            state = original(model, *arguments, **keywords)
+            keras_jax.start_state(model, state, arguments, keywords)
+            self._placed[model] = StatePlacement()
+            return state
+
+        return take
+
+    def hook_returning(self, original: Function) -> Function:
+        def give_back(model: Any) -> Any:
+            if keras_jax.state_is_out(model):
+                placement = self._placed.pop(model, StatePlacement()).placement
+                if placement and placement.layout and not placement.layout.is_scripts_own:
+                    keras_jax.update_state(model, self.replicas.bring_home(keras_jax.latest_state(model)))
+            return original(model)
+
+        return give_back
+
+
+def back_up(state: State) -> State | None:
+    """A copy on the host, or None for state that is too large or not all in this process."""
+    arrays = jax.tree.leaves(state)
+    if not all(isinstance(array, jax.Array) and array.is_fully_replicated for array in arrays):
+        return None
+    if sum(array.nbytes for array in arrays) > _LARGEST_BACKUP_BYTES:
+        return None
+    return tuple(jax.tree.map(np.array, state))
+
+
+def restore(backup: State) -> State:
+    return tuple(jax.tree.map(lambda array: jnp.array(array, array.dtype), backup))
+
+
+def is_lost(state: Any) -> bool:
+    """Whether any of `state` was given to a step, or comes from one, that failed."""
+    try:
+        jax.block_until_ready(state)
+    except RuntimeError:
+        return True
+    return False

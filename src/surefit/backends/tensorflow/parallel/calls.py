@@ -1,0 +1,81 @@
+"""One call of a layer, taken apart so that it can be made again on other tensors and with its effects held back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from surefit.backends.attached import Attached
+from surefit.compat.hooks import Function
+from surefit.compat.keras_tensorflow import ATTACHMENTS, stateless_scope_now, stored_value
+
+_ATTACHED = Attached(tf.Tensor, ATTACHMENTS)
+with_attachments, replace_tensors = _ATTACHED.leaves, _ATTACHED.replace
+
+
+class HeldState(keras.StatelessScope):  # type: ignore[misc]
+    """Variables read as `values`, and writes to them and added losses are only noted."""
+
+    def __init__(self, values: list[tuple[Any, Any]]) -> None:
+        super().__init__(values, collect_losses=True)
+        self.updates: dict[int, tuple[Any, Any]] = {}
+
+    def add_update(self, update: tuple[Any, Any]) -> None:
+        variable, value = self.updates[id(update[0])] = update
+        if value.dtype.is_floating:  # the gradient of a later read goes to the variable, not into what was assigned
+            earlier = self.get_current_value(variable)
+            earlier = stored_value(variable) if earlier is None else earlier
+            value = tf.stop_gradient(value) + (earlier - tf.stop_gradient(earlier) if variable.trainable else 0)
+        super().add_update((variable, value))
+
+
+def hook_function_call(original: Function) -> Function:
+    """A `tf.function` would keep a trace made under held state, and reuse it for real calls. So it is inlined."""
+
+    def call(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if isinstance(stateless_scope_now(), HeldState):
+            return function.python_function(*arguments, **keywords)
+        return original(function, *arguments, **keywords)
+
+    return call
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, tf.Tensor)
+
+
+@dataclass(frozen=True)
+class LayerCall:
+    layer: Any
+    stock: Function
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    def leaves(self) -> list[Any]:
+        return list(with_attachments((self.arguments, self.keywords)))
+
+    def batched(self) -> list[Any]:
+        """The operands to cut. A wrong guess costs only the proof, which holds for any first axis."""
+        tensors = {x.ref(): x for x in self.leaves() if is_dense(x) and x.shape.rank and x.shape[0] not in (0, 1)}
+        sizes = [tensor.shape[0] for tensor in tensors.values()]
+        return [tensor for tensor in tensors.values() if tensor.shape[0] == (None if None in sizes else sizes[0])]
+
+    def has_composite_operand(self) -> bool:
+        return any(isinstance(leaf, tf.SparseTensor | tf.RaggedTensor) for leaf in self.leaves())
+
+    def whole(self) -> Any:
+        return self.stock(self.layer, *self.arguments, **self.keywords)
+
+    def on(self, pieces: dict[Any, Any], values: list[tuple[Any, Any]]) -> tuple[Any, HeldState]:
+        """The call with the operands that are in `pieces`, by reference, replaced."""
+        memo = dict(pieces)
+
+        def replacement(tensor: Any) -> Any:
+            if tensor.ref() not in memo:  # a copy, so that the layer hangs no piece's mask on the original
+                memo[tensor.ref()] = tf.identity(tensor) if tf.is_symbolic_tensor(tensor) else tf.constant(tensor)
+            return memo[tensor.ref()]
+
+        arguments, keywords = replace_tensors((self.arguments, self.keywords), replacement)
+        with HeldState(values) as state:
+            return self.stock(self.layer, *arguments, **keywords), state

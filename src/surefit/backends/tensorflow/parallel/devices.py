@@ -1,0 +1,64 @@
+"""Which devices a model's steps run on."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from surefit.backends.choice import choose_devices, warn_if_suspect
+from surefit.compat import keras_tensorflow
+from surefit.findings import finding
+from surefit.protocol.journal import Journal
+from surefit.protocol.settings import Settings
+
+
+@dataclass(frozen=True)
+class Placement:
+    devices: tuple[str, ...]
+    strategy: Any = None
+    """The script's own MirroredStrategy."""
+
+
+def is_handled(strategy: Any) -> bool:
+    return type(strategy) in (tf.distribute.MirroredStrategy, tf.compat.v1.distribute.MirroredStrategy)
+
+
+class Placer:
+    def __init__(self, settings: Settings, journal: Journal) -> None:
+        self._settings = settings
+        self._journal = journal
+
+    def place(self, model: Any) -> Placement | None:
+        """None leaves the model to the script's strategy and stock Keras."""
+        strategy = keras_tensorflow.scripts_strategy(model)
+        devices = tuple(strategy.extended.worker_devices) if strategy else self.own_devices
+        warn_if_suspect("tensorflow", len(devices), self._settings, self._journal)
+        if strategy and not is_handled(strategy):
+            self._announce(devices)
+            self.leave_alone(f"its strategy is a {type(strategy).__name__}")
+            return None
+        if len(devices) == 1 and self._settings.cpu_devices:  # MirroredStrategy() finds GPUs, but only the first CPU
+            devices = self.own_devices
+        self._announce(devices)
+        return Placement(devices, strategy)
+
+    def leave_alone(self, seen: str) -> None:
+        did = "leaving it to the script's strategy and stock Keras, whose numbers can differ from one device's"
+        summary = "the script arranges its devices itself"
+        self._journal.add(finding("distribution-left-alone", summary, seen=seen, did=did))
+
+    @functools.cached_property
+    def own_devices(self) -> tuple[str, ...]:
+        gpus, cpus = (tf.config.list_logical_devices(kind) for kind in ("GPU", "CPU"))
+        names = [device.name for device in gpus or cpus]
+        return tuple(choose_devices("TensorFlow", "gpu" if gpus else "cpu", names, self._settings, self._journal))
+
+    @functools.cached_property
+    def first_device(self) -> tuple[str]:
+        """Where stock Keras computes."""
+        return ((tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU"))[0].name,)
+
+    def _announce(self, devices: tuple[str, ...]) -> None:
+        specs = map(tf.DeviceSpec.from_string, devices)
+        self._journal.running_on("tensorflow", [f"{spec.device_type.lower()}:{spec.device_index}" for spec in specs])

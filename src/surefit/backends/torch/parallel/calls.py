@@ -1,0 +1,113 @@
+"""One call of a layer, taken apart so that it can be made again on other tensors."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import keras
+import numpy as np
+from torch import Tensor
+
+from surefit.backends.attached import Attached
+from surefit.compat import keras_torch
+from surefit.compat.hooks import Function
+
+MASKED = Attached(Tensor, (keras_torch.MASK,))
+
+
+def tensors_of(structure: Any) -> list[Tensor]:
+    return [leaf for leaf in MASKED.leaves(structure) if isinstance(leaf, Tensor)]
+
+
+def replace_tensors(structure: Any, replacement: Callable[[Tensor], Tensor]) -> Any:
+    """A tensor that occurs twice is replaced once."""
+    known: dict[int, Tensor] = {}
+
+    def once(tensor: Tensor) -> Tensor:
+        if id(tensor) not in known:
+            known[id(tensor)] = replacement(tensor)
+        return known[id(tensor)]
+
+    return MASKED.replace(structure, once)
+
+
+@dataclass(frozen=True)
+class LayerCall:
+    layer: Any
+    stock: Function
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    def run(self) -> Any:
+        return self.stock(self.layer, *self.arguments, **self.keywords)
+
+    @cached_property
+    def leaves(self) -> list[Any]:
+        return list(MASKED.leaves((self.arguments, self.keywords)))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+
+    @cached_property
+    def rows(self) -> int:
+        """Operands with this many are cut. A wrong guess costs only the proof, which holds for any first axis."""
+        return next((tensor.shape[0] for tensor in self.tensors if tensor.ndim and tensor.shape[0] > 1), 1)
+
+    def row_axis(self, operand: Tensor) -> int | None:
+        return 0 if operand.ndim and operand.shape[0] == self.rows else None
+
+    def signature(self) -> tuple[Any, ...]:
+        """Calls with the same one start from the same proof."""
+        return (
+            self.layer,
+            *self.keywords,
+            *(
+                (leaf.shape, leaf.dtype, leaf.requires_grad)
+                if isinstance(leaf, Tensor)
+                else (leaf if isinstance(leaf, bool | str) else type(leaf))
+                for leaf in self.leaves
+            ),
+        )
+
+    def on(self, replacement: Callable[[Tensor], Tensor]) -> "LayerCall":
+        return LayerCall(self.layer, self.stock, *replace_tensors((self.arguments, self.keywords), replacement))
+
+    def with_arrays_as_tensors(self) -> "LayerCall":
+        """The `*_on_batch` calls pass NumPy's on."""
+        if not any(map(_is_numeric_array, self.leaves)):
+            return self
+        converted = keras.tree.map_structure(
+            lambda leaf: keras_torch.as_input(self.layer, leaf) if _is_numeric_array(leaf) else leaf,
+            (self.arguments, self.keywords),
+        )
+        return LayerCall(self.layer, self.stock, *converted)
+
+
+def _is_numeric_array(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+
+
+class Handler(Protocol):
+    """What the hooks hand to, while a step runs."""
+
+    def call(self, call: LayerCall) -> Any: ...
+
+    def moments(self, stock: Function, layer: Any, inputs: Tensor, mask: Tensor | None) -> Any: ...
+
+    def dropout_mask(self, stock: Function, like: Tensor) -> Any: ...
+
+    def note(self, event: str) -> None: ...
+
+
+handler: ContextVar[Handler | None] = ContextVar("surefit_torch_handler", default=None)
+
+
+def run_with(chosen: Handler | None, function: Function, *arguments: Any) -> Any:
+    token = handler.set(chosen)
+    try:
+        return function(*arguments)
+    finally:
+        handler.reset(token)

@@ -1,0 +1,147 @@
+"""From two traces of a call, on a window's rows and on more, to a plan for splitting it.
+
+The traces must run the same operations, and each must treat rows apart. Comparing results on sample data would miss a
+layer that mixes rows only now and then, as one that clips by the batch's norm.
+"""
+
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from surefit.backends.torch.parallel import rules
+from surefit.backends.torch.parallel.kinds import Kind, Sizes, UnprovenError, Varies, require, with_rows
+from surefit.backends.torch.parallel.observer import READS
+from surefit.backends.torch.parallel.stock import is_stock
+from surefit.backends.torch.parallel.trace import MOMENTS, Operation, Trace, Visit
+from surefit.compat import keras_common
+
+CUSTOM_GRADIENT = "a custom gradient"
+_OTHER_OPERATIONS = "its operations change with the number of rows"
+_REFUSED = {
+    CUSTOM_GRADIENT: "it has a custom gradient",
+    "__set__": "it replaces a tensor's data",
+    **dict.fromkeys(("register_hook", "retain_grad", "backward", "grad"), "it hooks or takes a gradient"),
+}
+
+
+@dataclass(frozen=True)
+class Draw:
+    axis: int
+    operands: tuple[str, ...]
+    """The parameters whose tensors have rows."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    outline: Hashable
+    draw: Draw | None = None
+
+
+@dataclass
+class Stage:
+    """One layer's part in a plan."""
+
+    layer: Any
+    how: Literal["trusted", "watched", "opaque", "whole"]
+    """A watched layer's operations are compared with the proven ones at each call."""
+    operands: list[Kind] = field(default_factory=list)
+    results: list[Kind] = field(default_factory=list)
+    events: "list[Expected | Stage]" = field(default_factory=list)
+    reason: str = ""
+    """Why it runs whole."""
+    exposed: Collection[int] = ()
+
+    def walk(self) -> Iterator["Stage"]:
+        yield self
+        for event in self.events:
+            if isinstance(event, Stage):
+                yield from event.walk()
+
+
+def prove(small: Trace, large: Trace, sizes: Sizes, unsteady: Collection[Any]) -> Stage:
+    faults = dict.fromkeys(unsteady, "its operations keep changing from call to call")
+    for layer, values in small.values.items():
+        if values != large.values.get(layer):
+            faults[layer] = "it stores a value that depends on the number of rows"
+    for layer, kept in small.stored.items():
+        if kept != large.stored[layer] or any(has_gradient for _, has_gradient in kept):
+            faults[layer] = "it stores a tensor for other code to use"
+    try:
+        require(not (small.leaks or large.leaks), "it stores a tensor outside its layers")
+        require(not (small.root.changes_operand or large.root.changes_operand), "it changes its argument in place")
+        root = _Proof(sizes, faults).stage(small.root, large.root)
+        # A layer may store a tensor without being called, as when another sets its attribute.
+        covered = {one for stage in root.walk() if stage.reason for one in keras_common.all_layers(stage.layer)}
+        require(faults.keys() - unsteady <= covered, "it stores a value for other code to use")
+        exposed = sum(len(stage.exposed) for stage in root.walk())
+        require(root.reason or exposed == small.links, "it computes one of its results from another")
+        return root
+    except UnprovenError as error:
+        return Stage(small.root.layer, "whole", reason=_reason(error))
+
+
+def _reason(error: UnprovenError) -> str:
+    return str(error) or _OTHER_OPERATIONS
+
+
+class _Proof:
+    def __init__(self, sizes: Sizes, faults: dict[Any, str]) -> None:
+        self._sizes, self._faults = sizes, faults
+
+    def stage(self, small: Visit, large: Visit) -> Stage:
+        """A layer that can't be split runs whole. The error is for one that can't even do that within its caller."""
+        require(small.layer is large.layer)
+        name = small.layer.name
+        operands = self._tensors(small.operands, large.operands, f"what it passes to {name} can't be joined by rows")
+        try:
+            how, events = self._events(small, large, operands)
+            reason = ""
+        except UnprovenError as error:
+            how, events, reason = "whole", [], _reason(error)
+        why = f"the results of {name} can't be cut by rows" + f", as {reason}" * bool(reason)
+        results = self._tensors(small.results, large.results, why)
+        require(not (reason and small.changes_operand), f"{name} changes its argument in place")
+        return Stage(small.layer, how, operands, results, events, reason, small.exposed)
+
+    def _tensors(self, small: list[Any], large: list[Any], why: str) -> list[Kind]:
+        try:
+            paired = self._sizes.pair(small, large)
+        except UnprovenError:
+            raise UnprovenError(why) from None
+        require(Varies not in paired, why)
+        return [leaf for leaf in paired if isinstance(leaf, Kind)]
+
+    def _events(self, small: Visit, large: Visit, operands: list[Kind]) -> tuple[Any, "list[Expected | Stage]"]:
+        if fault := small.fault or large.fault or self._faults.get(small.layer):
+            raise UnprovenError(fault)
+        if small.is_opaque or large.is_opaque:
+            require(small.is_opaque == large.is_opaque and all((one.axis, one.per_row) == (0, 1) for one in operands))
+            return "opaque", []
+        events: list[Expected | Stage] = []
+        is_watched = not is_stock(small.layer) or hasattr(small.layer, "seed_generator")
+        for one, other in zip(small.events, large.events, strict=False):
+            if isinstance(one, Visit) and isinstance(other, Visit):
+                events.append(self.stage(one, other))
+            else:
+                require(isinstance(one, Operation) and isinstance(other, Operation) and one.name == other.name)
+                assert isinstance(one, Operation) and isinstance(other, Operation)
+                events.append(expected := self._operation(one, other))
+                is_watched |= bool(expected.draw) or one.name in (*READS, "_local_scalar_dense")
+        require(len(small.events) == len(large.events))
+        if is_watched:
+            return "watched", events
+        return "trusted", [event for event in events if isinstance(event, Stage) or event.outline == MOMENTS]
+
+    def _operation(self, small: Operation, large: Operation) -> Expected:
+        name = small.name
+        require(name not in _REFUSED, _REFUSED.get(name, ""))
+        try:
+            require(small.arguments.keys() == large.arguments.keys())
+            arguments = {key: self._sizes.pair(value, large.arguments[key]) for key, value in small.arguments.items()}
+            results = self._sizes.pair(small.results, large.results)
+            rules.check(name, arguments, results, small.is_random)
+        except UnprovenError as error:
+            raise UnprovenError(str(error) or f"it may mix rows in `{name}`") from None
+        if name in rules.DRAWS and (axis := results[0].axis) is not None:
+            return Expected(small.outline, Draw(axis, tuple(key for key in arguments if with_rows(arguments[key]))))
+        return Expected(small.outline)

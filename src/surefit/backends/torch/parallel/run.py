@@ -1,0 +1,171 @@
+"""Carries out a plan: one layer call, on this process's window of the rows."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import torch
+from torch import Tensor
+
+from surefit.backends.moments import merge_moments
+from surefit.backends.torch.parallel import crossings, draws
+from surefit.backends.torch.parallel.calls import LayerCall, replace_tensors, run_with, tensors_of
+from surefit.backends.torch.parallel.kinds import Kind
+from surefit.backends.torch.parallel.observer import Observer, name_of, outline
+from surefit.backends.torch.parallel.proof import Expected, Stage
+from surefit.backends.torch.parallel.trace import MOMENTS
+from surefit.backends.torch.parallel.weights import Weights
+from surefit.backends.torch.parallel.window import Window
+from surefit.compat import keras_torch, torch_internals
+from surefit.compat.hooks import Function
+
+
+class DeviationError(BaseException):
+    """A layer is about to do what wasn't proven. It happens at the same point in every process."""
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+
+
+@dataclass
+class _Place:
+    stage: Stage
+    remaining: Iterator[Expected | Stage]
+
+
+class Run:
+    def __init__(
+        self,
+        window: Window,
+        weights: Weights,
+        run_whole: Callable[[LayerCall], Any],
+        on_own_numbers: Callable[[], None],
+    ) -> None:
+        self._window, self._weights = window, weights
+        self._run_whole, self._on_own_numbers = run_whole, on_own_numbers
+        self._observer = Observer(self._on_operation, lambda name, _: self._expect(name))
+        self._wholes: dict[int, tuple[Tensor, list[int], Tensor]] = {}
+        """By the identity of a window that was cut from a whole tensor: the window, its version, and that tensor."""
+
+    def carry_out(self, stage: Stage, call: LayerCall) -> Any:
+        window = self._window
+        self._place = _Place(stage, iter([stage]))
+        with self._weights.shared(window.group):
+            piece = call.on(lambda operand: self._enter(operand, call.row_axis(operand)))
+            results = run_with(self, self.call, piece)
+        axes = self._axes(results, stage.results, stage)
+        return replace_tensors(results, lambda result: self._leave(result, axes[id(result)]))
+
+    def _enter(self, whole: Tensor, axis: int | None) -> Tensor:
+        piece = crossings.enter(whole, axis, self._window)
+        self._wholes[id(piece)] = piece, torch_internals.versions([piece]), whole
+        return piece
+
+    def _leave(self, piece: Tensor, axis: int | None) -> Tensor:
+        """One that came in goes out as the same tensor, so that the caller can take a gradient by it."""
+        if (known := self._wholes.get(id(piece))) and known[1] == torch_internals.versions([piece]):
+            return known[2]
+        return crossings.leave(piece, axis, self._window)
+
+    def call(self, call: LayerCall) -> Any:
+        outer, stage = self._place, next(self._place.remaining, None)
+        if outer.stage.how == "opaque" and stage is None:
+            return call.run()
+        if not isinstance(stage, Stage) or stage.layer is not call.layer:
+            raise DeviationError(outer.stage.layer)
+        results = self._run(stage, call)
+        if not stage.exposed:
+            return results
+        with self._observer.switched(False):
+            return self._expose(stage, results)
+
+    def _expose(self, stage: Stage, results: Any) -> Any:
+        axes = self._axes(results, stage.results, stage)
+        exposed = {id(tensor) for position, tensor in enumerate(tensors_of(results)) if position in stage.exposed}
+
+        def by_way_of_whole(piece: Tensor) -> Tensor:
+            axis = axes[id(piece)]
+            return self._enter(self._leave(piece, axis), axis) if id(piece) in exposed else piece
+
+        return replace_tensors(results, by_way_of_whole)
+
+    def _run(self, stage: Stage, call: LayerCall) -> Any:
+        outer = self._place
+        if stage.how == "whole":
+            with self._observer.switched(False):
+                return self._island(stage, call)
+        if call.layer.activity_regularizer is not None:
+            raise DeviationError(stage.layer)
+        if outer.stage.how == "watched":  # it may have passed other tensors, on which the proof doesn't hold
+            self._observer.unobserved(self._axes, (call.arguments, call.keywords), stage.operands, outer.stage)
+        self._place = place = _Place(stage, iter(stage.events))
+        try:
+            if self._observer.is_on == (stage.how == "watched"):
+                results = call.run()
+            else:
+                with self._observer.switched(stage.how == "watched"):
+                    results = call.run()
+        finally:
+            self._place = outer
+        if next(place.remaining, None):
+            raise DeviationError(stage.layer)
+        return results
+
+    def _island(self, stage: Stage, call: LayerCall) -> Any:
+        window = self._window
+        axes = self._axes((call.arguments, call.keywords), stage.operands, self._place.stage)
+        whole = call.on(lambda operand: crossings.leave(operand, axes[id(operand)], window))
+        with self._weights.unshared():
+            results = self._run_whole(whole)
+        axes = self._axes(results, stage.results, self._place.stage, are_whole=True)
+        return replace_tensors(results, lambda result: crossings.enter(result, axes[id(result)], window))
+
+    def _axes(self, structure: Any, kinds: list[Kind], stage: Stage, are_whole: bool = False) -> dict[int, int | None]:
+        """Where each tensor has its rows, by its identity. Its shape must be the proven one."""
+        tensors = tensors_of(structure)
+        shapes = [
+            self._window.whole_shape(kind.shape, kind.axis) if are_whole and kind.axis is not None else [*kind.shape]
+            for kind in kinds
+        ]
+        if [[*tensor.shape] for tensor in tensors] != shapes:
+            raise DeviationError(stage.layer)
+        return {id(tensor): kind.axis for tensor, kind in zip(tensors, kinds, strict=True)}
+
+    def moments(self, stock: Function, layer: Any, inputs: Tensor, mask: Tensor | None) -> Any:
+        self._expect(MOMENTS)
+        window, axes = self._window, keras_torch.reduction_axes(layer)
+        with self._observer.switched(False):
+            has_rows = window.repeats < window.size
+            first = window.repeats * len(inputs) // window.size if has_rows else 0
+            inputs, mask = inputs[first:], None if mask is None else keras.ops.convert_to_tensor(mask)[first:]
+            mean, variance = stock(inputs, mask)
+            if mask is None:
+                count = torch.full_like(mean, has_rows * inputs.numel() // mean.numel())
+            else:
+                count = mask.bool().unsqueeze(-1).expand_as(inputs).sum(axes).view_as(mean).to(mean.dtype) * has_rows
+            one_row_each = Window(window.group, window.group.size, 1)
+            parts = crossings.leave(torch.stack([count, mean, variance])[None], 0, one_row_each).unbind(1)
+            merged = torch.stack(merge_moments(parts[0], parts[1], parts[2], lambda terms: terms.sum(0)))
+            return crossings.enter(merged, None, window).unbind()
+
+    def dropout_mask(self, stock: Function, like: Tensor) -> Any:
+        if self._place.stage.how != "opaque":
+            return stock(like)
+        masks = stock(self._window.empty_whole(like, 0))
+        return replace_tensors(masks, lambda mask: self._window.of(mask, 0))
+
+    def note(self, event: str) -> None:
+        if self._observer.is_on:
+            self._expect(event)
+
+    def _on_operation(self, operation: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if name_of(operation) and (plan := self._expect(outline(operation, arguments, keywords)).draw):
+            return draws.draw(operation, arguments, keywords, plan, self._window, self._on_own_numbers)
+        return operation(*arguments, **keywords)
+
+    def _expect(self, seen: Hashable) -> Expected:
+        expected = next(self._place.remaining, None)
+        if not isinstance(expected, Expected) or expected.outline != seen:
+            raise DeviationError(self._place.stage.layer)
+        return expected

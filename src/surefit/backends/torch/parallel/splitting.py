@@ -1,0 +1,177 @@
+"""Splits the layer calls of a model's steps.
+
+The outermost call that can be split is, with all that is inside it. One that can't runs whole, and the calls that it
+makes get their turn.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import keras
+import torch
+
+from surefit.backends.torch.parallel.calls import LayerCall, handler, run_with
+from surefit.backends.torch.parallel.effects import Effects
+from surefit.backends.torch.parallel.group import Group
+from surefit.backends.torch.parallel.planning import Plan, plan_call
+from surefit.backends.torch.parallel.proof import CUSTOM_GRADIENT, Stage
+from surefit.backends.torch.parallel.run import DeviationError, Run
+from surefit.backends.torch.parallel.stock import is_stock
+from surefit.backends.torch.parallel.trace import UnbuiltError
+from surefit.backends.torch.parallel.weights import Weights
+from surefit.backends.whole_layers import report_whole_layers
+from surefit.compat import hooks, keras_common, keras_torch, torch_internals
+from surefit.compat.hooks import Function
+from surefit.findings import describe_error, finding
+from surefit.protocol.journal import Journal
+
+_MOST_DEVIATIONS = 3
+_MOST_PLANS = 1024
+
+
+class Splitter:
+    """For one of a model's step functions."""
+
+    def __init__(self, model: Any, group: Group, journal: Journal, have_all_failed: Callable[[int], bool]) -> None:
+        self._model, self._group, self._journal = model, group, journal
+        self._have_all_failed = have_all_failed
+        self._plans: dict[Hashable, Plan] = {}
+        self._weights: dict[Any, Weights] = {}
+        self._deviations = collections.Counter[Any]()
+        self._is_stock = functools.cache(is_stock)
+        self._reported: set[Any] = set()
+        self.ran_whole: dict[Any, None] = {}
+        """The layers that every process has computed for itself, in order."""
+
+    def call(self, call: LayerCall) -> Any:
+        layer = call.layer
+        if keras_torch.is_inferring_shapes():
+            return run_with(None, call.run)
+        if self._is_stock(layer) and not keras_torch.holds_anything(layer):  # cheaper than gathering its results
+            return run_with(None, call.run)
+        if keras_torch.is_stateless() or torch_internals.saved_tensors_packer():
+            self._report({layer: "it is called statelessly or under activation checkpointing"})
+            return self._whole(call, gives_turns=False)
+        if torch_internals.is_transformed():
+            self._report({layer: "it is called under torch.func, or differentiated in forward mode"})
+            return self._whole(call, gives_turns=False)
+        splittable = call.with_arrays_as_tensors()
+        if splittable.rows == 1:
+            return self._whole(call, gives_turns=False)
+        while True:
+            try:
+                key, plan = self._plan(splittable)
+            except UnbuiltError:
+                self._weights.pop(layer)
+                return self._whole(call)
+            if plan.root.how == "whole":
+                results = self._whole(call)
+                break
+            effects = Effects(plan.changeable, plan.written)
+            try:
+                results = self._split(plan, splittable)
+                break
+            except DeviationError as deviation:
+                effects.take_back()
+                self._deviations[deviation.layer] += 1
+                del self._plans[key]
+            except Exception as error:
+                effects.take_back()
+                results = self._whole(call, gives_turns=False)  # which raises it again, if it is the script's own
+                if not self._have_all_failed(self._group.collectives):
+                    raise
+                reason = f"it fails when it is split: {describe_error(error)}"
+                plan = self._plans[key] = Plan(Stage(layer, "whole", reason=reason), plan.window)
+                break
+        self._report(plan.whole_layers)  # only now is a trace's failure known not to be the script's own
+        return results
+
+    def _plan(self, call: LayerCall) -> tuple[Hashable, Plan]:
+        if call.layer not in self._weights:
+            self._weights[call.layer] = Weights(call.layer)
+        trainable = self._weights[call.layer].trainable()
+        key = call.signature(), torch.is_grad_enabled(), keras_torch.inherited_training(), trainable
+        if key not in self._plans:
+            if len(self._plans) >= _MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
+            unsteady = [layer for layer, count in self._deviations.items() if count >= _MOST_DEVIATIONS]
+            self._weights[call.layer] = Weights(call.layer)
+            self._plans[key] = plan_call(call, self._group, unsteady)
+        return key, self._plans[key]
+
+    def _split(self, plan: Plan, call: LayerCall) -> Any:
+        run = Run(plan.window, self._weights[call.layer], self._whole, self._report_own_numbers)
+        return run.carry_out(plan.root, call)
+
+    def _whole(self, call: LayerCall, gives_turns: bool = True) -> Any:
+        """Keras's own layers call theirs in loops, or on parts of their work, where gathering would cost most."""
+        layer = call.layer
+        self.ran_whole[layer] = None
+        is_a_block = isinstance(layer, keras.Model) or not (
+            self._is_stock(layer) or isinstance(layer, keras.layers.RNN)
+        )
+        return run_with(self if gives_turns and is_a_block else None, call.run)
+
+    def _report(self, reasons: dict[Any, str]) -> None:
+        if new := {layer: reason for layer, reason in reasons.items() if layer not in self._reported}:
+            self._reported.update(new)
+            report_whole_layers(self._model, new, "every device", self._journal)
+
+    def _report_own_numbers(self) -> None:
+        summary = f"{self._model.name} draws other random numbers than it would on one device"
+        seen = "dropout or noise on a tensor too large for each device to draw the whole batch's"
+        self._journal.add(finding("random-draws-differ", summary, seen=seen))
+
+    def moments(self, stock: Function, layer: Any, inputs: Any, mask: Any) -> Any:
+        return stock(inputs, mask)
+
+    def dropout_mask(self, stock: Function, like: Any) -> Any:
+        return stock(like)
+
+    def note(self, event: str) -> None:
+        """Outside a split call, anything goes."""
+
+
+def _current() -> Any:
+    return None if torch.compiler.is_compiling() else handler.get()
+
+
+def _hook_layer_call(original: Function) -> Function:
+    def call(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if current := _current():
+            return current.call(LayerCall(layer, original, arguments, keywords))
+        return original(layer, *arguments, **keywords)
+
+    return call
+
+
+def _hook_moments(original: Function) -> Function:
+    def moments(layer: Any, inputs: Any, mask: Any) -> Any:
+        if current := _current():
+            return current.moments(functools.partial(original, layer), layer, inputs, mask)
+        return original(layer, inputs, mask)
+
+    return moments
+
+
+def _hook_dropout_mask(original: Function) -> Function:
+    def create(cell: Any, step_input: Any, dropout_rate: float) -> Any:
+        if current := _current():
+            return current.dropout_mask(lambda like: original(cell, like, dropout_rate), step_input)
+        return original(cell, step_input, dropout_rate)
+
+    return create
+
+
+def install() -> contextlib.ExitStack:
+    replacements = {
+        keras_common.LAYER_CALL: _hook_layer_call,
+        keras_common.MOMENTS: _hook_moments,
+        keras_torch.DROPOUT_MASK: _hook_dropout_mask,
+    }
+    undo = hooks.install(replacements, needs=[*torch_internals.NAMES, keras_torch.DEFAULT_DEVICE])
+    undo.enter_context(torch_internals.on_custom_function(lambda: _current() and _current().note(CUSTOM_GRADIENT)))
+    return undo

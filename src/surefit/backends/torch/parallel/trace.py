@@ -1,0 +1,285 @@
+"""Runs a call on its first rows, notes what each layer in it does, and takes all of it back."""
+
+import contextlib
+import gc
+import hashlib
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import torch
+from torch import Tensor
+
+from surefit.backends.torch.parallel.calls import MASKED, LayerCall, replace_tensors, run_with, tensors_of
+from surefit.backends.torch.parallel.effects import Effects, plain_values, reachable
+from surefit.backends.torch.parallel.links import Links
+from surefit.backends.torch.parallel.observer import Observer, name_of, outline
+from surefit.backends.torch.parallel.stock import is_known_recurrence, is_stock
+from surefit.compat import keras_common, keras_torch, torch_internals
+from surefit.compat.hooks import Function
+
+MOMENTS = "moments"
+_CHECKPOINTED = "it runs under activation checkpointing"
+
+
+class UnbuiltError(BaseException):
+    """Building can't be taken back. Like every signal through a layer's code, it must pass its `except Exception`."""
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A tensor in a trace."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    origin: Hashable = None
+    """Tells apart the tensors that no operation of the trace made."""
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    arguments: dict[str, Any]
+    results: list[Any]
+    outline: Hashable
+    is_random: bool = False
+
+
+@dataclass
+class Visit:
+    layer: Any
+    operands: list[Any]
+    events: "list[Operation | Visit]" = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)
+    fault: str | None = None
+    """Why it can't be split, whatever its operations are."""
+    changes_operand: bool = False
+    is_opaque: bool = False
+    exposed: set[int] = field(default_factory=set)
+    """The positions of its tensors that the outermost call both returns and computes on."""
+
+
+@dataclass
+class Trace:
+    root: Visit
+    written: list[Tensor]
+    """The tensors from outside that it changes."""
+    stored: dict[Any, list[tuple[tuple[int, ...], bool]]]
+    """The shapes of the new tensors that each layer keeps, and whether they have a gradient."""
+    leaks: bool
+    """Whether a new tensor is kept anywhere else."""
+    values: dict[Any, list[str]]
+    """The plain values that each of the script's own layers keeps."""
+    links: int
+    """From how many of its results another is computed."""
+
+
+def trace(call: LayerCall, rows: int, opaque_rows: int) -> Trace:
+    layers = keras_common.all_layers(call.layer)
+    effects = Effects(layers)
+    recorder = _Recorder(effects, rows, opaque_rows)
+    with _collecting_afterwards():
+        try:
+            links = recorder.record(call)
+            stored = {layer: recorder.new_tensors_in(layer) for layer in layers}
+            values = {layer: plain_values(layer) for layer in layers if not is_stock(layer)}
+        finally:
+            effects.take_back()
+    return Trace(recorder.root(), effects.tensors, stored, recorder.has_survivors(), values, links)
+
+
+@contextlib.contextmanager
+def _collecting_afterwards() -> Iterator[None]:
+    """All that is made meanwhile stays in the youngest generation. Collecting every one would take a second."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect(0)
+        if was_collecting:
+            gc.enable()
+
+
+def _dropped(tensor: Tensor) -> None:
+    """A trace has no backward pass, and so needs no memory for one."""
+
+
+def _missed(nothing: None) -> Tensor:
+    raise RuntimeError("it takes a gradient")
+
+
+class _Recorder:
+    def __init__(self, effects: Effects, rows: int, opaque_rows: int) -> None:
+        self._effects, self._rows, self._opaque_rows = effects, rows, opaque_rows
+        self._observer = Observer(self._on_operation, self._on_event)
+        self._saving = torch.autograd.graph.saved_tensors_hooks(_dropped, _missed)
+        self._visit = Visit(None, [])
+        self._made: dict[int, Any] = {}
+        """A weak reference to each storage, by its identity, which the reference keeps from being reused."""
+        self._given: set[int] = set()
+        self._links = Links()
+
+    def record(self, call: LayerCall) -> int:
+        """The number of links among its results."""
+        self._given = {id(holder[name]) for holder, name in keras_torch.weight_slots(call.layer)}
+
+        def first_rows(operand: Tensor) -> Tensor:
+            return self._new((operand if call.row_axis(operand) is None else operand[: self._rows]).clone())
+
+        with self._saving:
+            piece = call.on(first_rows)
+            results = run_with(self, self.call, piece)
+        return self._links.expose(piece.tensors, tensors_of(results))
+
+    def root(self) -> Visit:
+        (visit,) = self._visit.events
+        assert isinstance(visit, Visit)
+        return visit
+
+    def new_tensors_in(self, layer: Any) -> list[tuple[tuple[int, ...], bool]]:
+        tensors = (part for part in reachable(layer) if isinstance(part, Tensor) and part.layout == torch.strided)
+        return [(tuple(tensor.shape), tensor.requires_grad) for tensor in tensors if self._is_new(tensor)]
+
+    def has_survivors(self) -> bool:
+        return not all(reference.expired() for reference in self._made.values())
+
+    def call(self, call: LayerCall) -> Any:
+        if not call.layer.built:
+            raise UnbuiltError
+        parent, losses = self._visit, len(keras_torch.added_losses(call.layer))
+        with self._observer.switched(False):
+            self._check_saving()
+            visit = self._visit = Visit(call.layer, self._seen(call.leaves))
+            parent.events.append(visit)
+            versions = torch_internals.versions(call.tensors)
+            visit.is_opaque = is_known_recurrence(call.layer) and parent.fault != _CHECKPOINTED
+            visit.is_opaque &= all(tensor.shape[:1] == (self._rows,) for tensor in call.tensors)
+        try:
+            with self._observer.switched(not visit.is_opaque):
+                results = self._run_opaque(call) if visit.is_opaque else call.run()
+            with self._observer.switched(False):
+                visit.results = self._seen(list(MASKED.leaves(results)))
+                visit.changes_operand = versions != torch_internals.versions(call.tensors)
+                if parent.layer is not None:
+                    self._links.note(call.tensors, tensors_of(results), visit.exposed)
+            if len(keras_torch.added_losses(call.layer)) > losses:
+                visit.fault = "it adds a loss"
+            return results
+        finally:
+            self._visit = parent
+
+    def _run_opaque(self, call: LayerCall) -> Any:
+        """Only on the rows that it will really get, since its kernel is chosen and reported for those."""
+        for variable in call.layer.non_trainable_variables:
+            if keras_common.is_seed(variable):
+                self._effects.keep(variable.value)
+        with torch.no_grad(), self._really_saving():
+            results = run_with(None, call.on(lambda operand: operand[: self._opaque_rows]).run)
+        needs_gradient = torch.is_grad_enabled() and any(
+            tensor.requires_grad for tensor in (*call.tensors, *(weight.value for weight in call.layer.weights))
+        )
+
+        def repeated(result: Tensor) -> Tensor:
+            result = result.detach().requires_grad_(needs_gradient and result.is_floating_point())
+            return self._new(result[torch.arange(self._rows) % self._opaque_rows])
+
+        return replace_tensors(results, repeated)
+
+    @contextlib.contextmanager
+    def _really_saving(self) -> Iterator[None]:
+        self._saving.__exit__()
+        try:
+            yield
+        finally:
+            self._saving.__enter__()
+
+    def moments(self, stock: Function, layer: Any, inputs: Tensor, mask: Tensor | None) -> Any:
+        with self._observer.switched(False):
+            results = [self._new(moment) for moment in stock(inputs, mask)]
+            arguments = {"inputs": self._seen(inputs), "mask": self._seen(mask)}
+            self._visit.events.append(Operation(MOMENTS, arguments, self._seen(results), MOMENTS))
+        return results
+
+    def dropout_mask(self, stock: Function, like: Tensor) -> Any:
+        return stock(like)
+
+    def note(self, event: str) -> None:
+        if self._observer.is_on:
+            self._on_event(event, [])
+
+    def _on_event(self, name: str, tensors: list[Tensor]) -> None:
+        self._visit.events.append(Operation(name, {"tensors": self._seen(tensors)}, [], name))
+
+    def _on_operation(self, operation: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        name, given = name_of(operation), torch_internals.by_name(operation, arguments, keywords)
+        self._check_saving()
+        for tensor in _tensors_in(list(given.values())):
+            self._check_gradient_path(tensor)
+        seen = {parameter: self._seen(value) for parameter, value in given.items()}
+        if name == "lift_fresh":
+            seen = {"values": _digest(self._new(arguments[0]))}
+        for tensor in _tensors_in([given[written] for written in torch_internals.written_parameters(operation)]):
+            if not self._is_new(tensor):
+                self._effects.keep(tensor)
+        sketch = outline(operation, arguments, keywords)
+        results = operation(*arguments, **keywords)
+        known = {torch_internals.storage_of(tensor).cdata for tensor in _tensors_in(list(given.values()))}
+        for tensor in _tensors_in(results):
+            if torch_internals.storage_of(tensor).cdata not in known:
+                self._new(tensor)
+        if name:
+            flat = self._seen(list(results) if isinstance(results, list | tuple) else [results])
+            is_random = torch.Tag.nondeterministic_seeded in operation.tags
+            self._visit.events.append(Operation(name, seen, flat, sketch, is_random))
+        return results
+
+    def _check_saving(self) -> None:
+        """Checkpointed code runs again in the backward pass, outside the split call."""
+        if torch_internals.saved_tensors_packer() is not _dropped:
+            self._visit.fault = _CHECKPOINTED
+
+    def _check_gradient_path(self, tensor: Tensor) -> None:
+        """Only the operands' and the weights' gradients are added up over the processes."""
+        if tensor.requires_grad and torch.is_grad_enabled() and id(tensor) not in self._given:
+            is_known = self._is_new(tensor) or id(torch_internals.base_of(tensor)) in self._given
+            if not is_known:
+                self._visit.fault = "it uses a trainable tensor that is neither its own nor an argument"
+
+    def _new(self, tensor: Tensor) -> Tensor:
+        storage = torch_internals.storage_of(tensor)
+        self._made[storage.cdata] = storage
+        return tensor
+
+    def _is_new(self, tensor: Tensor) -> bool:
+        return torch_internals.storage_of(tensor).cdata in self._made
+
+    def _seen(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._seen(item) for item in value]
+        if isinstance(value, torch.Generator):
+            return value.initial_seed()
+        if isinstance(value, keras.Variable):
+            return Seen(tuple(value.shape), value.value.dtype, id(value))
+        if not isinstance(value, Tensor):
+            return value if isinstance(value, _PLAIN) else object()  # which equals nothing, and keeps nothing alive
+        origin = None if self._is_new(value) else torch_internals.storage_of(value).cdata
+        return Seen(tuple(value.shape), value.dtype, origin)
+
+
+_PLAIN = (type(None), int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors_in(item)
+    elif isinstance(value, Tensor):
+        if value.layout != torch.strided or value.is_nested:
+            raise TypeError("it uses a sparse or nested tensor")
+        yield value
+
+
+def _digest(tensor: Tensor) -> bytes:
+    return hashlib.sha256(tensor.cpu().flatten().clone().view(torch.uint8).numpy().tobytes()).digest()

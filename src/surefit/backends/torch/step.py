@@ -1,0 +1,84 @@
+"""Shares the work of a train, test or predict function among the job's processes."""
+
+import functools
+from typing import Any
+
+import keras
+import torch
+
+from surefit.backends.overflows import warn_of_overflows
+from surefit.backends.torch.parallel.calls import run_with
+from surefit.backends.torch.parallel.group import Group
+from surefit.backends.torch.parallel.splitting import Splitter
+from surefit.backends.torch.racing import LeadersBatches
+from surefit.compat import keras_torch
+from surefit.compat.hooks import Function
+from surefit.distributed.consistency import ConsistencyCheck
+from surefit.distributed.store import own_address, torch_store
+from surefit.findings import finding
+from surefit.protocol.job import Member
+from surefit.protocol.journal import Journal
+
+
+@functools.cache
+def group_of(member: Member) -> Group:
+    return Group.connect(torch_store(member), member, keras_torch.default_device(), own_address(member))
+
+
+class SharedStep:
+    def __init__(
+        self, model: Any, function: Function, trains: bool, consistency: ConsistencyCheck, journal: Journal
+    ) -> None:
+        self._model, self._function, self._trains = model, function, trains
+        self._consistency, self._journal = consistency, journal
+
+    @functools.cached_property
+    def _splitter(self) -> Splitter:
+        """Not before a step is shared, since connecting waits for all processes."""
+        if self._trains:
+            warn_of_overflows(self._model, self._journal)
+        return Splitter(
+            self._model, group_of(self._consistency.member), self._journal, self._consistency.have_all_failed
+        )
+
+    @functools.cached_property
+    def _leaders_batch(self) -> LeadersBatches:
+        return LeadersBatches(self._model.name, group_of(self._consistency.member), self._journal)
+
+    def __call__(self, data: Any) -> Any:
+        model = self._model
+        if torch.distributed.is_initialized() or keras.distribution.distribution() is not None:
+            summary, did = "the script shares out its work itself", "leaving the steps to stock Keras"
+            seen = "it has started a torch.distributed process group, or set a Keras distribution"
+            self._journal.add(finding("distribution-left-alone", summary, seen=seen, did=did))
+            return self._function(data)
+        if keras_torch.is_inferring_shapes() or not self._consistency.shares(model):
+            return run_with(None, self._function, data)
+        if self._consistency.expects_races():
+            data = self._leaders_batch(data)
+        self._consistency.note_batch(data)
+        splitter = self._splitter
+        splitter.ran_whole.clear()
+        if model.jit_compile and not model.run_eagerly:
+            seen, fix = "jit_compile=True gives it to torch.compile", "compile it without `jit_compile=True`"
+            summary, did = f"{model.name} can't be split", "computing the whole batch on every device"
+            self._journal.add(finding("batch-not-shared", summary, seen=seen, did=did, fix=fix))
+            splitter.ran_whole[model] = None
+            results = self._function(data)
+        else:
+            results = run_with(splitter, self._function, data)
+        if self._trains and splitter.ran_whole:
+            self._even_out(list(splitter.ran_whole))
+        return results
+
+    def _even_out(self, layers: list[Any]) -> None:
+        """GPUs may round one computation differently, and weights whose gradients weren't summed would drift apart."""
+        weights = _weights_of(layers)
+        if weights and getattr(self._model.optimizer, "global_clipnorm", None):  # it spreads the difference to all
+            weights = _weights_of([*layers, self._model])
+        if weights:
+            group_of(self._consistency.member).copy_from_leader(weights)
+
+
+def _weights_of(layers: list[Any]) -> list[Any]:
+    return list({id(tensor): tensor for layer in layers for tensor in keras_torch.stored_values(layer)}.values())

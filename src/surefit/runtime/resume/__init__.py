@@ -1,5 +1,0 @@
-"""Checkpoints from which the same command goes on as if it had never stopped. docs/resume.md describes them."""
-
-from surefit.runtime.resume.run import install
-
-__all__ = ["install"]

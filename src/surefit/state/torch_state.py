@@ -1,0 +1,67 @@
+"""The state that torch keeps and Keras doesn't track."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+
+from surefit.state import values
+from surefit.state.values import Tree
+
+
+class Buffer:
+    """A tensor of a module, in the guise of a Keras variable."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+        self.dtype, self.shape = tensor.dtype, tensor.shape
+
+    def numpy(self) -> Any:
+        return keras.ops.convert_to_numpy(self._tensor)
+
+    def assign(self, array: Any) -> None:
+        with torch.no_grad():
+            self._tensor.copy_(keras.ops.convert_to_tensor(array))
+
+
+def buffers(layers: list[Any]) -> list[Buffer]:
+    """Such as the statistics of a wrapped `torch.nn.BatchNorm1d`, and parameters that a layer has made for itself."""
+    found = [tensor for module in modules(layers) for tensor in module.buffers(recurse=False)]
+    found += [tensor for layer in layers for _, tensor in torch.nn.Module.named_parameters(layer, recurse=False)]
+    return [Buffer(tensor) for tensor in {id(tensor): tensor for tensor in found}.values()]
+
+
+def modules(layers: list[Any]) -> list[Any]:
+    wrapped = [layer.module for layer in layers if isinstance(layer, keras.layers.TorchModuleWrapper)]
+    return [*layers, *(part for module in wrapped for part in module.modules())]
+
+
+def unsaved(module: Any) -> dict[str, Any]:
+    """What a step may change on `module` and no checkpoint holds."""
+    found: dict[str, Any] = {}
+    is_layer = isinstance(module, keras.Layer)  # whose numbers and strings are kept
+    for name, part in vars(module).items():
+        if isinstance(part, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+            found[name] = part.state_dict()
+        elif name[0] == "_" or name == "training":
+            continue
+        elif isinstance(part, torch.Tensor | torch.Generator) or not is_layer:
+            found[name] = part
+    return {f"{type(module).__name__}.{name}": part for name, part in found.items()}
+
+
+def scripts_own(layers: list[Any]) -> list[Any]:
+    return [module for module in modules(layers) if values.is_scripts_own(type(module).__module__)]
+
+
+def save_generators() -> Tree:
+    on_gpu = torch.cuda.get_rng_state().numpy() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+    return {"torch": torch.get_rng_state().numpy(), "torch_gpu": on_gpu}
+
+
+def restore_generators(saved: Tree) -> None:
+    if saved.get("torch") is not None:
+        torch.set_rng_state(torch.from_numpy(np.array(saved["torch"])))
+    if saved.get("torch_gpu") is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(torch.from_numpy(np.array(saved["torch_gpu"])))

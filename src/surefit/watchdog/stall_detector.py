@@ -1,0 +1,149 @@
+"""Decides when a run has stalled. docs/watchdog.md gives the rules and their reasons."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from surefit.watchdog.processes import Usage
+from surefit.watchdog.pulse import Pulse
+from surefit.watchdog.stacks import ON_THE_HOST, waiting_for
+
+LEAST_SECONDS = 120.0
+NOTICE_SECONDS = 600.0
+_GAPS = 5  # of the longest between two steps so far
+_FOR_A_BUSY_CPU, _FOR_HEAVY_WORK = 10, 60  # times the patience
+_BUSY_CPU_SHARE, _BUSY_FAULTS, _BUSY_BYTES = 0.1, 200, 1 << 20  # a second
+
+Verdict = Literal["stalled", "overdue"]
+"""A run is overdue when it has been silent for long, and may well be in order."""
+
+
+class _Quiet:
+    """The time since the last sign of work. Rates are taken over all of it, so that a poller's bursts don't end it."""
+
+    def __init__(self, usage: Usage) -> None:
+        self._last, self._most_resident = usage, usage.resident_bytes
+        self.end()
+
+    def end(self) -> None:
+        self.seconds = self._cpu_seconds = 0.0
+        self._faults = self._read = self._written = self._grown = 0
+
+    def skip_to(self, usage: Usage) -> None:
+        self._last = usage
+
+    def add(self, elapsed: float, usage: Usage) -> None:
+        last, self._last = self._last, usage
+        self.seconds += elapsed
+        # The totals fall when a process leaves the tree.
+        self._cpu_seconds += max(0.0, usage.cpu_seconds - last.cpu_seconds)
+        self._faults += max(0, usage.page_faults - last.page_faults)
+        self._read += max(0, usage.bytes_read - last.bytes_read)
+        self._written += max(0, usage.bytes_written - last.bytes_written)
+        self._grown += max(0, usage.resident_bytes - self._most_resident)
+        self._most_resident = max(self._most_resident, usage.resident_bytes)
+
+    @property
+    def computes(self) -> bool:
+        return self._cpu_seconds > _BUSY_CPU_SHARE * self.seconds
+
+    @property
+    def writes(self) -> bool:
+        return self._written > 0
+
+    @property
+    def works_heavily(self) -> bool:
+        allocates = self.computes and self._faults > _BUSY_FAULTS * self.seconds
+        return allocates or max(self._read + self._written, self._grown) > _BUSY_BYTES * self.seconds
+
+
+class StallDetector:
+    def __init__(self, fixed: float | None) -> None:
+        self._fixed = fixed
+        self._pulse, self._has_failed = Pulse(), False
+        self._longest_gap = 0.0
+        self._longest_start = 0.0
+        """Before the first step of a call or an epoch."""
+        self._first_gap = 0.0
+        """It stands in for a step's time until a second step shows how much of it was compiling."""
+        self.without_progress = 0.0
+        self._without_work, self._without_output = _Quiet(Usage()), _Quiet(Usage())
+        self._told: Verdict | None = None
+
+    @property
+    def seconds(self) -> float:
+        start = self._longest_start * self._pulse.awaits_first_step
+        return self._fixed or max(LEAST_SECONDS, _GAPS * max(self._longest_gap, self._first_gap, start))
+
+    def observe(
+        self, elapsed: float, pulse: Pulse, usage: Usage, stacks: Callable[[], str], has_failed: bool = False
+    ) -> Verdict | None:
+        """`elapsed` is the time since the last observation. Each verdict is given once, until there is progress."""
+        earlier, self._pulse = self._pulse, pulse
+        had_failed, self._has_failed = self._has_failed, has_failed
+        if pulse != earlier:
+            self._learn(earlier, self.without_progress + elapsed)
+        if pulse != earlier or has_failed != had_failed or usage.is_paused:
+            self.without_progress, self._told = 0.0, None
+            self._without_work, self._without_output = _Quiet(usage), _Quiet(usage)
+            return None
+
+        self.without_progress += elapsed
+        self._without_work.add(elapsed, usage)
+        self._without_output.add(elapsed, usage)
+        if self._works(stacks):
+            self._without_work.end()
+        if self._without_output.works_heavily or self._without_output.writes:
+            self._without_output.end()
+
+        verdict = self._verdict()
+        if verdict is None or self._told in (verdict, "stalled"):
+            return None
+        self._told = verdict
+        return verdict
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether it has shown no work for as long as the patience, even where a script may wait."""
+        return self._without_work.seconds >= self.seconds
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.is_quiet and bool(self._is_due or self._fixed)
+
+    def overlook(self, usage: Usage) -> None:
+        """What the process has done since the last observation was at the watchdog's own request."""
+        self._without_work.skip_to(usage)
+        self._without_output.skip_to(usage)
+
+    @property
+    def _is_due(self) -> bool:
+        """Whether a step or the exit must come. In its own code a script may wait for anything."""
+        return self._pulse.is_in_keras or self._has_failed
+
+    def _works(self, stacks: Callable[[], str]) -> bool:
+        quiet, pulse = self._without_work, self._pulse
+        if not self._is_due:
+            return quiet.works_heavily or quiet.computes or quiet.writes
+        if quiet.works_heavily and self._allows(_FOR_HEAVY_WORK):
+            return True
+        if not (quiet.computes and self._allows(_FOR_A_BUSY_CPU)):
+            return False
+        # A thread that waits for a hung GPU spins, so in a step a busy CPU proves nothing.
+        return pulse.awaits_first_step or not pulse.is_in_keras or waiting_for(stacks(), pulse.caller) in ON_THE_HOST
+
+    def _allows(self, factor: int) -> bool:
+        return self.without_progress < max(LEAST_SECONDS, factor * self.seconds)
+
+    def _verdict(self) -> Verdict | None:
+        if self.is_stalled:
+            return "stalled"
+        silence = self.without_progress if self._is_due else self._without_output.seconds
+        return "overdue" if silence >= max(NOTICE_SECONDS, self.seconds) else None
+
+    def _learn(self, earlier: Pulse, gap: float) -> None:
+        if earlier.awaits_first_step:
+            self._first_gap = gap
+            self._longest_start = max(self._longest_start, gap * (earlier.phase != "compiling"))
+        elif earlier.is_in_keras:
+            self._longest_gap = max(self._longest_gap, gap)
+            self._first_gap = 0.0

@@ -1,0 +1,242 @@
+"""Checkpoints that are damaged, foreign or unwritable, and processes that really die."""
+
+import errno
+import json
+import os
+import random
+import runpy
+import shutil
+import signal
+import zipfile
+
+import keras
+import numpy as np
+import pytest
+from resuming import (
+    Augmented,
+    Stop,
+    StoppedError,
+    X,
+    Y,
+    checkpoints_in,
+    contents,
+    interrupt,
+    plain_script,
+    refusal,
+    rerun,
+    small_model,
+    uninterrupted,
+)
+from support import ROOT, assert_same, run
+
+from surefit.checkpoints import archive, termination
+from surefit.findings import RefusalError
+from surefit.protocol import checkpoints
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return uninterrupted(plain_script)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Two checkpoints of `plain_script` in format 1, after steps (0, 0, 1) and (0, 1, 0). Never regenerate them."""
+    return shutil.copytree(ROOT / "tests/stored/checkpoints-1", tmp_path / "run")
+
+
+def test_a_stored_checkpoint_of_format_1_resumes_and_other_files_stay(folder, expected):
+    others = {"notes.txt": b"mine", "fit-0001-00000001.surefit.bak": b"mine", "fit-00001-00000009.surefit": b"mine"}
+    for name, content in others.items():
+        (folder / name).write_bytes(content)
+    before = checkpoints.progress(folder)
+    with checkpoints_in(folder) as journal:
+        assert_same(plain_script(Stop()), expected)
+    assert [found.summary for found in journal.findings] == ["fit 1 goes on in epoch 2, after 1 step"]
+    assert contents(folder).keys() - others.keys() == {"fit-0001-00000002.surefit", "fit-0001-00000003.surefit"}
+    assert others.items() <= contents(folder).items()
+    assert checkpoints.progress(folder) != before
+
+
+def test_a_torn_checkpoint_falls_back_to_the_one_before(folder, expected):
+    newest = max(folder.iterdir())
+    newest.write_bytes(newest.read_bytes()[:-100])
+    with checkpoints_in(folder) as journal:
+        assert_same(plain_script(Stop()), expected)
+    corrupt, resumed = journal.findings
+    assert (corrupt.code, resumed.summary) == ("checkpoint-corrupt", "fit 1 goes on in epoch 1, after 2 steps")
+    assert sorted(contents(folder)) == ["fit-0001-00000001.surefit", "fit-0001-00000003.surefit"]
+
+
+def test_no_flipped_bit_changes_what_is_read(folder):
+    def read():
+        return json.dumps(archive.read(path), default=lambda array: array.tolist())
+
+    path, choices, refused = max(folder.iterdir()), random.Random(0), 0
+    whole, sound = path.read_bytes(), read()
+    for _ in range(200):
+        damaged = bytearray(whole)
+        damaged[choices.randrange(len(whole))] ^= 1 << choices.randrange(8)
+        path.write_bytes(damaged)
+        try:
+            found = read()
+        except Exception as error:
+            assert not isinstance(error, archive.OtherFormatError)
+            refused += 1
+        else:
+            assert found == sound
+    assert refused > 100
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda: {"x": X[::-1]}, "data: x was rows (22, 3)"),
+        (lambda: {"optimizer": keras.optimizers.Adam(0.05)}, "optimizer was SGD, and is Adam"),
+        (lambda: {"optimizer": keras.optimizers.SGD(0.5)}, "optimizer: learning_rate was 0.05"),
+        (lambda: {"metrics": ["mae"]}, "metrics: 0 was absent, and is mae"),
+        (lambda: {"loss_weights": 2.0}, "loss_weights was None, and is 2.0"),
+        (lambda: {"epochs": 4}, "epochs was 3, and is 4"),
+    ],
+)
+def test_a_checkpoint_of_another_fit_is_refused_by_name(folder, change, named):
+    assert named in refusal(folder, lambda stop: plain_script(stop, **change()))
+
+
+def test_another_model_is_refused_before_a_callback_empties_its_file(folder):
+    def script(stop):
+        small_model(keras.layers.ReLU()).fit(X, Y, 8, 3, callbacks=[keras.callbacks.CSVLogger(folder / "log.csv")])
+
+    (folder / "log.csv").write_text("rows")
+    assert "model: layer 1 was Dense, and is ReLU" in refusal(folder, script)
+
+
+def test_a_py_dataset_of_other_rows_is_refused_although_it_shuffles_them(tmp_path):
+    rerun(tmp_path, lambda stop: small_model().fit(Augmented(), verbose=0))
+    assert "the PyDataset's x, in any order," in refusal(tmp_path, lambda stop: small_model().fit(Augmented(X + 1)))
+
+
+def test_a_later_format_is_refused(folder):
+    with zipfile.ZipFile(folder / "fit-0001-00000003.surefit", "w") as later:
+        later.writestr("manifest.json", '{"format": 2}')
+    assert "it has format 2" in refusal(folder, plain_script)
+
+
+def test_a_full_disk_warns_once_and_training_goes_on(folder, expected, monkeypatch):
+    def fsync(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = contents(folder)
+    monkeypatch.setattr(os, "fsync", fsync)
+    with checkpoints_in(folder, every=0) as journal:
+        assert_same(plain_script(Stop()), expected)
+    assert [found.code for found in journal.findings] == ["resumed-from-checkpoint", "checkpoint-not-written"]
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "callbacks.Companions",
+        "callbacks.Companions.look",
+        "variables.difference",
+        "variables.restore",
+        "position.Position.restore",
+    ],
+)
+def test_a_fault_in_resuming_costs_neither_the_run_nor_its_checkpoints(folder, monkeypatch, part):
+    before = contents(folder)
+    monkeypatch.setattr(f"surefit.checkpoints.{part}", lambda *_: 1 / 0)
+    (_, _, epochs, *_), found = rerun(folder, plain_script, every=0)
+    assert epochs[-1] == 2
+    assert "ZeroDivisionError" in found["resume-failed"]
+    assert contents(folder) == before
+
+
+def test_an_error_from_data_that_is_read_again_is_the_scripts(tmp_path, monkeypatch):
+    def script(stop):
+        small_model().fit(Augmented(), verbose=0, callbacks=[stop])
+
+    interrupt(tmp_path, script, (0, 0, 1))
+    monkeypatch.setattr(Stop, "on_epoch_begin", lambda *_: monkeypatch.delattr(np.random, "rand"))
+    with pytest.raises(AttributeError, match="rand"):
+        rerun(tmp_path, script)
+
+
+def test_sigterm_ends_a_fit_that_never_reaches_its_next_step(tmp_path, monkeypatch):
+    def hang(logs):
+        signal.raise_signal(signal.SIGTERM)
+        while True:
+            signal.pause()
+
+    monkeypatch.setattr(termination, "PATIENCE_SECONDS", 0.2)
+    with checkpoints_in(tmp_path), pytest.raises(StoppedError):
+        small_model().fit(X, Y, callbacks=[keras.callbacks.LambdaCallback(on_train_begin=hang)])
+
+
+def test_a_folder_serves_one_run_at_a_time(tmp_path):
+    with checkpoints.claim(tmp_path / "new"), pytest.raises(RefusalError, match="another run is using"):
+        checkpoints.claim(tmp_path / "new").__enter__()
+    with checkpoints.claim(tmp_path / "new"), pytest.raises(RefusalError, match="can't keep checkpoints"):
+        checkpoints.claim(tmp_path / "new/surefit.lock").__enter__()
+
+
+DYING = """
+    import os, random, signal, sys, threading, time
+    if __name__ == "__main__":
+        sys.modules["tensorflow"] = None
+    import keras, numpy as np
+
+    def train(*callbacks):
+        x = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")
+        model = keras.Sequential([keras.layers.Dropout(0.3), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.01, momentum=0.9), "mse")
+        history = model.fit(x, x[:, :1], 4, 40, verbose=0, callbacks=list(callbacks))
+        return model.get_weights(), history.history
+
+    class Die(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            self.set_params({**self.params, "steps_left": random.Random(sys.argv[1]).randrange(10, 40)})
+
+        def on_train_batch_end(self, batch, logs=None):
+            self.params["steps_left"] -= 1
+            if self.params["steps_left"] <= 0:
+                time.sleep(0.05)  # however slow the disk, the fit doesn't finish first
+            if self.params["steps_left"] == 0:
+                DEATHS[sys.argv[1]]()
+
+    def kill():
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def kill_in_a_write():
+        os.fsync = lambda descriptor: kill()
+
+    DEATHS = {
+        "at-random": lambda: threading.Timer(random.Random(0).random() / 10, kill).start(),
+        "in-a-write": kill_in_a_write,
+        "terminated": lambda: os.kill(os.getpid(), signal.SIGTERM),
+    }
+    if __name__ == "__main__":
+        keras.utils.set_random_seed(0)
+        train(Die())
+"""
+
+
+def test_a_run_that_is_terminated_and_killed_ends_as_an_uninterrupted_one(tmp_path, script):
+    path, folder = script(DYING), tmp_path / "run"
+
+    def die(how, every):
+        result = run("--off", "doctor", "--checkpoint-dir", folder, "--checkpoint-every", every, path, how)
+        return result.returncode - 128
+
+    assert die("terminated", 600) == signal.SIGTERM
+    assert checkpoints.progress(folder) == 1
+    assert die("at-random", 0) == signal.SIGKILL
+    assert die("in-a-write", 0) == signal.SIGKILL
+    assert (folder / "surefit.partial").exists()
+    train = runpy.run_path(path)["train"]
+    with checkpoints_in(folder) as journal:
+        actual = train()
+    assert [found.code for found in journal.findings] == ["resumed-from-checkpoint"]
+    assert_same(actual, uninterrupted(lambda stop: train()))
+    assert not (folder / "surefit.partial").exists()

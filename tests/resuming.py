@@ -1,0 +1,136 @@
+"""Interrupts and reruns a script: here a function of a callback that sends SIGTERM after a known step."""
+
+import contextlib
+import random
+import signal
+
+import keras
+import numpy as np
+import pytest
+from support import assert_same, launched_with, normal
+
+from surefit.protocol.diagnosis import Diagnosis
+
+X, Y = normal(22, 3), normal(22, 1, seed=1)
+NEVER = 1e9
+# Before 3.16, Keras shuffles arrays with a generator that can't be restored.
+SHUFFLE = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
+
+
+class StoppedError(BaseException):
+    pass
+
+
+class Stop(keras.callbacks.Callback):
+    """Sends SIGTERM after a step, given as (fit, epoch, batch), all from 0."""
+
+    def __init__(self, after=None):
+        super().__init__()
+        self.after = after
+        self.fit = -1
+
+    def on_train_begin(self, logs=None):
+        self.fit += 1
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.epoch = epoch
+
+    def on_train_batch_end(self, batch, logs=None):
+        if (self.fit, self.epoch, batch) == self.after:
+            signal.raise_signal(signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def checkpoints_in(folder, devices=1, every=NEVER, **options):
+    def stop(*_):
+        raise StoppedError
+
+    before = signal.signal(signal.SIGTERM, stop)
+    keras.utils.set_random_seed(0)
+    try:
+        settings = {"cpu_devices": devices, "checkpoint_dir": str(folder), "checkpoint_every": every}
+        with launched_with(Diagnosis(), **settings, **options) as journal:
+            yield journal
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def interrupt(folder, script, after, **options):
+    with checkpoints_in(folder, **options), pytest.raises(StoppedError):
+        script(Stop(after))
+
+
+def rerun(folder, script, **options):
+    """The script's result, and the evidence of each warning or error."""
+    with checkpoints_in(folder, **options) as journal:
+        result = script(Stop())
+    return result, {found.code: found.evidence for found in journal.findings if found.severity != "info"}
+
+
+def uninterrupted(script):
+    keras.utils.set_random_seed(0)
+    return script(Stop())
+
+
+def assert_resumes(folder, script, *stops, warnings=(), **options):
+    expected = uninterrupted(script)
+    for after in stops:
+        interrupt(folder, script, after, **options)
+    actual, found = rerun(folder, script, **options)
+    assert_same(actual, expected)
+    assert set(found) == set(warnings), found
+    return expected
+
+
+def small_model(*layers, optimizer=None, **options):
+    model = keras.Sequential([*layers, keras.layers.Dense(1)])
+    model.compile(optimizer or keras.optimizers.SGD(0.05), "mse", **options)
+    return model
+
+
+def outcome(model, history):
+    variables = [*model.variables, *model.optimizer.variables]
+    return [
+        [variable.numpy() for variable in variables],
+        history.history,
+        history.epoch,
+        random.random(),
+        np.random.rand(),
+    ]
+
+
+def plain_script(stop, x=X, epochs=3, **options):
+    model = small_model(**options)
+    return outcome(model, model.fit(x, Y, 8, epochs, verbose=0, callbacks=[stop], shuffle=SHUFFLE))
+
+
+class Augmented(keras.utils.PyDataset):
+    def __init__(self, x=X, noise=0.1, **options):
+        super().__init__(**options)
+        self.x, self.y, self.noise = x.copy(), Y.copy(), noise
+        self.generator = np.random.default_rng(0)
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        x, y = self.x[index::4][:5], self.y[index::4][:5]
+        return (x + self.noise * (np.random.rand() + self.generator.random()) if self.noise else x), y
+
+    def on_epoch_end(self):
+        order = np.random.permutation(len(self.x))
+        self.x[:], self.y = self.x[order], self.y[order]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def refusal(folder, script):
+    before = contents(folder)
+    with checkpoints_in(folder) as journal, pytest.raises(SystemExit, match="2"):
+        script(Stop())
+    assert contents(folder) == before
+    (found,) = journal.findings
+    assert (found.code, found.severity) == ("checkpoint-mismatch", "error")
+    return found.evidence

@@ -1,0 +1,81 @@
+"""What is read from the flags, the environment and the script's source before any process starts."""
+
+import json
+
+import pytest
+
+from surefit.supervisor.nodes.layout import guess_backend
+from surefit.supervisor.nodes.place import Place, find_place
+from surefit.supervisor.nodes.script import read_script
+
+SLURM = {"SLURM_STEP_NODELIST": "gpu[07-09,12],big1", "SLURM_STEP_NUM_NODES": "5", "SLURM_STEP_NUM_TASKS": "5"}
+SLURM |= {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "2", "SLURM_PROCID": "3"}
+TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "RANK": "1"}
+TORCHRUN |= {"MASTER_ADDR": "gpu01", "MASTER_PORT": "29500", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+NO_FLAGS = (None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "place"),
+    [
+        (NO_FLAGS, {}, Place()),
+        ((2, 1, "gpu01:29400"), {}, Place(2, 1, "gpu01", 29400)),
+        ((2, 0, "[::1]:5"), {}, Place(2, 0, "::1", 5)),
+        ((2, 0, "localhost:5"), {}, Place(2, 0, "127.0.0.1", 5)),
+        (NO_FLAGS, SLURM, Place(5, 3, "gpu07", 20103, "SLURM")),
+        ((None, None, "ib0-gpu07:9"), SLURM, Place(5, 3, "ib0-gpu07", 9, "SLURM")),
+        ((1, None, None), SLURM, Place()),
+        (NO_FLAGS, {**SLURM, "SLURM_PTY_PORT": "1"}, Place()),
+        (NO_FLAGS, {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "5", "SLURM_PROCID": "0"}, Place()),
+        (NO_FLAGS, TORCHRUN | SLURM, Place(2, 1, "gpu01", 29501, "torchrun")),
+        (NO_FLAGS, {"RANK": "1", "WORLD_SIZE": "2"}, Place()),
+    ],
+)
+def test_the_place_comes_from_the_flags_and_then_from_the_environment(flags, environment, place):
+    assert find_place(*flags, environment) == place
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "message"),
+    [
+        ((2, None, None), {}, "need all of"),
+        ((2, 2, "gpu01:5"), {}, "must be below the number of nodes"),
+        ((2, 0, "gpu01"), {}, "HOST:PORT"),
+        ((2, 0, "gpu01:65536"), {}, "HOST:PORT"),
+        ((2, 0, "tcp://gpu01:5"), {}, "HOST:PORT"),
+        (NO_FLAGS, {**SLURM, "SLURM_PROCID": ""}, "a number in SLURM_PROCID"),
+    ],
+)
+def test_a_place_that_makes_no_sense_is_refused(flags, environment, message):
+    with pytest.raises(ValueError, match=message):
+        find_place(*flags, environment)
+
+
+@pytest.mark.parametrize(
+    ("source", "in_environment", "backend"),
+    [
+        ("os.environ['KERAS_BACKEND'] = 'torch'", "jax", "torch"),
+        ("NAME = 'torch'; environ['KERAS_BACKEND'] = NAME", "jax", "torch"),
+        ("os.environ.update(KERAS_BACKEND='torch')", "jax", "torch"),
+        ("os.environ.update({**other, 'KERAS_BACKEND': 'torch'})", "jax", "torch"),
+        ("from helpers import setup", "jax", "torch"),
+        ("os.environ.setdefault('KERAS_BACKEND', 'torch')", "", "torch"),
+        ("os.environ.setdefault('KERAS_BACKEND', 'torch')", "jax", "jax"),
+        ("# os.environ['KERAS_BACKEND'] = 'torch'", "jax", "jax"),
+        ("os.environ['KERAS_BACKEND'] = 'torch' (", "jax", "jax"),
+        ("", "", "numpy"),
+    ],
+)
+def test_the_backend_is_guessed_as_keras_would_choose_it(script, tmp_path, source, in_environment, backend):
+    script("os.environ['KERAS_BACKEND'] = 'torch'", "helpers/setup.py")
+    script(json.dumps({"backend": "numpy"}), "keras.json")
+    environment = {"KERAS_BACKEND": in_environment, "KERAS_HOME": str(tmp_path)}
+    assert guess_backend(read_script([str(script(source))]), environment) == backend
+
+
+@pytest.mark.parametrize(("encoding", "start"), [("utf-8-sig", ""), ("latin-1", "# coding: latin-1\r\n")])
+def test_a_script_is_read_as_python_reads_it(tmp_path, encoding, start):
+    path = tmp_path / "train.py"
+    path.write_bytes(f"{start}# é\r\nos.environ['KERAS_BACKEND'] = 'torch'\r\nimport keras\r\n".encode(encoding))
+    reading = read_script([str(path)])
+    assert (reading.backends, reading.imports_keras) == ({"torch"}, True)
