@@ -22,6 +22,8 @@ from surefit.state.values import Tree
 
 
 class Fit:
+    """One call of `fit`, with the checkpoint that it goes on from and the one that it has yet to write."""
+
     def __init__(self, script: Script, model: Any, arguments: dict[str, Any]) -> None:
         self._script = script
         self._number = script.fits
@@ -39,7 +41,7 @@ class Fit:
         self._is_at_checkpoint = False
         self._is_stream = False
         self._unwritten: Tree | None = None
-        """A stream's checkpoint is taken at the start of each epoch, and waits here until one is due."""
+        """A checkpoint that waits until one is due. A stream's is taken at the start of each epoch."""
         self._saved: Tree | None = None
         """The checkpoint to go on from, until that is done."""
         self._is_resuming = False
@@ -49,7 +51,7 @@ class Fit:
 
     def _find(self) -> tuple[str, Tree] | None:
         try:
-            found = (self._script.team or self._script.store).newest(self._number)
+            found = (self._script.job or self._script.store).newest(self._number)
         except archive.OtherFormatError as error:
             self._refuse(str(error))
         self._is_resuming = found is not None
@@ -110,7 +112,7 @@ class Fit:
             self._script.journal.add(finding("resume-draws-differ", summary, seen="\n".join(reasons)))
 
     def before_training(self, callback_list: Any) -> None:
-        """It comes before the callbacks begin, so that a refusal finds their files as they were."""
+        """Finds the checkpoint, before the callbacks begin, so that a refusal finds their files as they were."""
         self.callbacks = callback_list
         with self._giving_up_on_error():
             found = self._find()  # first, since the other processes of a job wait for this one there
@@ -161,10 +163,10 @@ class Fit:
         return self._before_each_read(steps) if keras_fit.reads_before_callbacks() else steps
 
     def _before_each_read(self, steps: Iterator[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
-        for first, last, source in steps:
-            self.before_step(first)
+        for *numbers, source in steps:
+            self.before_step(numbers[0])
             self.before_read()
-            yield first, last, self.position.watched(source)
+            yield *numbers, self.position.watched(source)
 
     def before_opening(self) -> None:
         if not self._has_given_up:
@@ -212,7 +214,7 @@ class Fit:
 
     @contextlib.contextmanager
     def sampling(self, dataset: Any) -> Iterator[None]:
-        """TensorFlow samples validation data once in a fit. A resumed fit does so again, which must leave no trace."""
+        """Undoes what sampling `dataset` draws. TensorFlow samples validation data once a fit, and so a resume does."""
         saved = None
         with self._giving_up_on_error():
             if self._repeats_first_validation and (attributes := self._callback_state.of(dataset)):
@@ -234,7 +236,7 @@ class Fit:
             script.end()
 
     def _checkpoint_if_due(self, step: int, is_ending: bool) -> None:
-        """It changes nothing that a step depends on, so in a job only rank 0 has to look at its clock."""
+        """Takes a checkpoint if it is time. No step depends on that, so in a job only rank 0 looks at its clock."""
         script, is_stream = self._script, self._is_stream
         # Without a checkpoint from before the first row, a rerun would append the same rows again.
         guards_log = not (self._has_stepped or self._has_given_up) and self._callback_state.appends_to_a_log
@@ -273,8 +275,7 @@ class Fit:
             return None
         with self._failing_softly():
             keras_fit.finish_queued_callbacks(self.callbacks)  # Keras raises their errors again
-            if keras.backend.backend() == "jax":
-                self._model.state_sync()
+            keras_fit.return_state(self._model)
             return {
                 "identity": self._identity,
                 "finished": step is None,
@@ -309,14 +310,14 @@ class Fit:
 
     @contextlib.contextmanager
     def _giving_up_on_error(self) -> Iterator[None]:
-        """The fit trains on. Its state is in doubt, so it writes nothing over the checkpoints that it has."""
+        """Lets the fit train on after an error. Its state is in doubt, so it writes no more checkpoints."""
         try:
             yield
         except ReadError as error:
             raise (error.__cause__ or error) from None
         except Exception as error:
-            if self._script.team and self._is_resuming:
-                self._script.team.stop(self._number, describe_error(error))
+            if self._script.job and self._is_resuming:
+                self._script.job.stop(self._number, describe_error(error))
             self._has_given_up, self.had_finished, self._saved, self._unwritten = True, False, None, None
             summary = f"can't resume fit {self._number} or take its checkpoints"
             did = "going on without them; if that fit was announced as resumed, only a part may have been restored"

@@ -16,8 +16,8 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class LastStep:
-    def __init__(self, team: DistributedCheckpoints, termination: Termination, fit: int) -> None:
-        self._team = team
+    def __init__(self, job: DistributedCheckpoints, termination: Termination, fit: int) -> None:
+        self._job = job
         self._termination = termination
         self._fit = fit
         self._round = 0
@@ -53,14 +53,14 @@ class LastStep:
 
     def leave_together(self) -> None:
         """At the last step, once rank 0 has written its checkpoint."""
-        self._team.gather_and_decide(f"{self._key}/saved")
+        self._job.gather_and_decide(f"{self._key}/saved")
         self._tidy()
         self._termination.is_asked = False  # before the thread looks again; the caller acts on the signal
         self._round, self._last = self._round + 1, None
 
     def finish_together(self) -> None:
         """At the end of the fit, which may come before the last step. The signal then takes its course in all."""
-        if self._team.gather_and_decide(f"{self._fit}/finished", self._termination.is_asked, any):
+        if self._job.gather_and_decide(f"{self._fit}/finished", self._termination.is_asked, any):
             self._termination.ask()
 
     @property
@@ -80,7 +80,7 @@ class LastStep:
             self._is_agreeing = False
 
     def _look(self) -> None:
-        board, member, key = self._team.board(), self._team.member, f"resume/{self._key}"
+        board, member, key = self._job.board(), self._job.member, f"resume/{self._key}"
         if self._termination.is_asked:
             board.post(f"{key}/asked", b"1")
         elif board.peek(f"{key}/asked") is None:
@@ -100,6 +100,6 @@ class LastStep:
             self._last, self._is_agreeing = max(steps), False
 
     def _tidy(self) -> None:
-        if self._team.member.leads:
-            for name in ("asked", *(f"next/{rank}" for rank in range(self._team.member.size))):
-                self._team.board().remove(f"resume/{self._key}/{name}")
+        if self._job.member.leads:
+            for name in ("asked", *(f"next/{rank}" for rank in range(self._job.member.size))):
+                self._job.board().remove(f"resume/{self._key}/{name}")

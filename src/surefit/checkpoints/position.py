@@ -5,7 +5,6 @@ rerun begins it in that state and reads, without training, as far as the fit had
 """
 
 import itertools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,12 +18,13 @@ from surefit.state.values import Tree
 
 
 class ReadError(Exception):
-    """Its cause came from the script's data, and is the script's to handle."""
+    """An error in reading the script's data. Its cause is the script's to handle."""
 
 
 class Position:
+    """A fit's place in its data. It is made before Keras first calls the PyDataset, which may shuffle it."""
+
     def __init__(self, model: Any, data: Any, shuffles: bool) -> None:
-        """Made before Keras first calls the PyDataset, which may shuffle it."""
         self.iterator: Any = None
         self.doubts: list[str] = []
         """Why the batches after a resume may not be the interrupted run's."""
@@ -58,7 +58,7 @@ class Position:
         return _named(self._kind, self._dataset.first_data(), self._outer.first_data(), self._first_rows)
 
     def lasting_contents(self) -> dict[str, str]:
-        """Those of `first_contents` that the fit hasn't changed: they are the data, and a rerun must have them too."""
+        """The digests of what the fit hasn't changed. That is the data, and a rerun must have it too."""
         if not self._dataset or not self._outer:
             return {}
         shuffled = {
@@ -125,7 +125,7 @@ class Position:
         }
 
     def restore_beginning(self, saved: Tree) -> list[str]:
-        """All that a finished fit needs. Returns the names of what it couldn't restore."""
+        """Restores the state in which the pass began. Returns the names of what it couldn't restore."""
         return [f"the variable `{name}`" for name in saved["outer"]] + self._set_state(saved["pass"]["state"])
 
     def restore(self, saved: Tree, epoch: int) -> tuple[Iterator[Any] | None, list[str]]:
@@ -149,8 +149,7 @@ class Position:
     def _replay(self, source: Iterator[Any], saved: Tree, epoch: int) -> Iterator[Any]:
         began, then = saved["pass"], saved["state"]
         self._pass, self._batches_read = {**began, "first_batch": None}, 0
-        on_jax = keras.backend.backend() == "jax"
-        is_one_ahead = on_jax and sys.modules["jax"].default_backend() != "cpu"
+        is_one_ahead = keras_fit.reads_one_ahead(self.iterator)
         try:
             keras_fit.skip_reads(self.iterator, self.watched(source), 1)
             after_first_read = randomness.save()
@@ -184,7 +183,7 @@ class Position:
 
     def _doubt_keras(self) -> None:
         if self._shuffles and keras_fit.shuffle_epoch(self.iterator) is None:
-            if not self._dataset:
+            if keras_fit.reads_arrays(self.iterator) and keras.backend.backend() == "tensorflow":
                 self.doubts.append(
                     f"Keras {keras.__version__} shuffles arrays with `tf.random`, which can't be restored"
                 )

@@ -12,12 +12,14 @@ from surefit.rnn.feature import FusedRnnLayers
 
 @dataclass
 class Script:
+    """The state of checkpointing in one process."""
+
     store: Store
     journal: Journal
     fused_layers: FusedRnnLayers
     seconds_between: float
-    team: DistributedCheckpoints | None = None
-    """None where the script runs in one process."""
+    job: DistributedCheckpoints | None = None
+    """The link to the other processes, or None where the script runs in one."""
     last_step: LastStep | None = None
     termination: Termination = field(default_factory=Termination)
     fits: int = 0
@@ -27,11 +29,11 @@ class Script:
 
     @property
     def leads(self) -> bool:
-        return self.team is None or self.team.member.leads
+        return self.job is None or self.job.member.leads
 
     @property
     def devices(self) -> int:
-        return self.team.member.size if self.team else len(self.journal.devices)
+        return self.job.member.size if self.job else len(self.journal.devices)
 
     def is_ending(self) -> bool:
         """Whether SIGTERM takes its course before the step that is about to begin."""

@@ -1,4 +1,4 @@
-"""Replaces functions of another package, all or none, and reversibly."""
+"""Names in other packages: checks that they are there, and replaces them, all or none and reversibly."""
 
 import functools
 import inspect
@@ -10,7 +10,7 @@ from typing import Any
 
 Function = Callable[..., Any]
 Hook = Callable[[Function], Function]
-"""Takes the original function and returns its replacement."""
+"""A function from the original function to its replacement."""
 
 
 class MovedError(Exception):
@@ -19,6 +19,8 @@ class MovedError(Exception):
 
 @dataclass(frozen=True)
 class Target:
+    """A name in another package. It is looked up only when needed, so one that has moved breaks no import."""
+
     owner: str
     """A module, or `module:Class`."""
     name: str
@@ -26,8 +28,9 @@ class Target:
     """The parameters that it must have, separated by spaces. None accepts any."""
 
     def find(self) -> Any:
+        """Returns what the name now stands for, or raises `MovedError`."""
         try:
-            found = getattr(pkgutil.resolve_name(self.owner), self.name)
+            found = self._look_in(pkgutil.resolve_name(self.owner))
         except (ImportError, AttributeError):
             raise MovedError(f"{self.owner} has no {self.name}") from None
         if self.parameters is not None:
@@ -36,10 +39,58 @@ class Target:
                 raise MovedError(f"{self.name} in {self.owner} takes ({actual}), not ({self.parameters})")
         return found
 
+    def _look_in(self, owner: Any) -> Any:
+        return getattr(owner, self.name)
+
+    def exists(self) -> bool:
+        try:
+            self.find()
+        except MovedError:
+            return False
+        return True
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Calls the function of this name, which is looked up once."""
+        return self._function(*arguments, **keywords)
+
+    @functools.cached_property
+    def _function(self) -> Any:
+        return self.find()
+
+
+class Attribute(Target):
+    """An attribute of a class's instances. It is taken to be there if one of the class's methods names it."""
+
+    def _look_in(self, owner: Any) -> Any:
+        methods = (method for kind in owner.__mro__ for method in vars(kind).values() if inspect.isfunction(method))
+        if not any(mentions(method, self.name) for method in methods):
+            raise AttributeError(self.name)
+
+
+def attributes(owner: str, names: str) -> list[Target]:
+    return [Attribute(owner, name) for name in names.split()]
+
+
+def mentions(function: Any, name: str) -> bool:
+    """Whether the body of `function` uses an attribute or a global of this name."""
+    return name in getattr(getattr(inspect.unwrap(function), "__code__", None), "co_names", ())
+
+
+def first_found(newest: Target, *older: Target) -> Target:
+    """Whichever of these the installed release has. With none, `newest`, which then says that it has moved."""
+    return next((target for target in (newest, *older) if target.exists()), newest)
+
+
+def check(needs: Iterable[Target]) -> None:
+    """Raises `MovedError` unless all of these names are there."""
+    for target in needs:
+        target.find()
+
 
 def install(hooks: Mapping[Target, Hook], needs: Iterable[Target] = ()) -> ExitStack:
-    """Install `hooks` if they and the names in `needs` all check out. Closing the result removes them."""
-    originals = {target: target.find() for target in (*hooks, *needs)}
+    """Installs `hooks` if they and the names in `needs` all check out. Closing the result removes them."""
+    check(needs)
+    originals = {target: target.find() for target in hooks}
     with ExitStack() as undo:
         for target, hook in hooks.items():
             owner, original = pkgutil.resolve_name(target.owner), originals[target]

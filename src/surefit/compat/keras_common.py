@@ -7,9 +7,11 @@ from surefit.compat.hooks import Target
 
 _STEP_FUNCTIONS = ("train_function", "test_function", "predict_function")
 
-CALL_NAMES = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
 FILTER_TRACEBACK = Target("keras.src.utils.traceback_utils", "_process_traceback_frames", "tb")
 FLATTEN_LAYERS = Target("keras:Layer", "_flatten_layers", "self include_self recursive")
+GLOBAL_ATTRIBUTE = Target("keras.src.backend.common.global_state", "get_global_attribute")
+IN_SYMBOLIC_SCOPE = Target("keras.src.backend.common.symbolic_scope", "in_symbolic_scope", "")
+"""Whether Keras is calling a layer only to learn the shapes of its outputs."""
 LAYER_CALL = Target("keras:Layer", "__call__", "self args kwargs")
 MOMENTS = Target("keras.layers:BatchNormalization", "_moments", "self inputs mask")
 SET_DISTRIBUTION = Target("keras.src.distribution.distribution_lib", "set_distribution", "value")
@@ -32,7 +34,7 @@ def is_seed(variable: Any) -> bool:
 
 
 def drop_step_functions(model: Any, which: Callable[[Any], bool]) -> None:
-    """Keras makes them again when it next needs them."""
+    """Drops those that `which` picks. Keras makes them again when it next needs them."""
     for name in _STEP_FUNCTIONS:
         if which(getattr(model, name, None)):
             setattr(model, name, None)

@@ -8,38 +8,56 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-from keras.src.backend.common import global_state
-from keras.src.random import seed_generator
-from keras.src.utils import module_utils
 
-from surefit.compat.hooks import Target
+from surefit.compat import keras_common, keras_loop
+from surefit.compat.hooks import Target, attributes, first_found
+from surefit.compat.keras_loop import EPOCH_ITERATOR
 
-_ITERATOR = "keras.src.trainers.epoch_iterator:EpochIterator"
 _PY_DATASET_ADAPTER = "keras.src.trainers.data_adapters.py_dataset_adapter:PyDatasetAdapter"
-_CALLBACKS = "keras.callbacks:CallbackList"
+_JAX_ITERATOR = "keras.src.backend.jax.trainer:JAXEpochIterator"
 
-FIT = Target("keras:Model", "fit")
-RESET_ITERATOR = Target(_ITERATOR, "reset", "self")
+RESET_ITERATOR = Target(EPOCH_ITERATOR, "reset", "self")
 OPEN_TORCH_PASS = Target("keras.src.backend.torch.trainer:TorchEpochIterator", "_get_iterator", "self")
 READ_BATCH = Target(_PY_DATASET_ADAPTER, "_standardize_batch", "self batch")
 PY_DATASET_AS_DATASET = Target(_PY_DATASET_ADAPTER, "get_tf_dataset", "self")
-TRAIN_BEGIN = Target(_CALLBACKS, "on_train_begin", "self logs")
-TRAIN_END = Target(_CALLBACKS, "on_train_end", "self logs")
-STEP_BEGIN = Target(_CALLBACKS, "on_train_batch_begin", "self batch logs")
-ARRAY_ADAPTER = Target("keras.src.trainers.data_adapters.array_data_adapter", "ArrayDataAdapter")
+RETURN_STATE = first_found(Target("keras:Model", "state_sync", "self"), Target("keras:Model", "jax_state_sync", "self"))
+"""On JAX, it puts the values that the steps pass on back into the model's variables."""
+_ARRAY_ADAPTER = Target("keras.src.trainers.data_adapters.array_data_adapter", "ArrayDataAdapter")
+_STACKS_STEPS = Target(f"{_ARRAY_ADAPTER.owner}:{_ARRAY_ADAPTER.name}", "get_jax_iterator", "self super_batch")
+"""From Keras 3.16 on, JAX's iterator gives all batches of a `steps_per_execution` as one."""
+_PREFETCHES = Target(_JAX_ITERATOR, "_prefetch_numpy_iterator")
+_LAZY_TENSORFLOW = Target("keras.src.utils.module_utils", "tensorflow")
+_GLOBAL_SEED_GENERATOR = Target("keras.src.random.seed_generator", "global_seed_generator", "")
 
 CALLBACK_WIRING = frozenset({"_model", "params"})
 """The attributes that each `fit` sets anew."""
 TENSORBOARD_WIRING = frozenset(
     {"_writers", "_prev_summary_state", "_summary_module", "_batch_trace_context", "_is_tracing", "_profiler_started"}
 )
-"""Its open files and its profiler, which belong to one process."""
+"""TensorBoard's open files and its profiler, which belong to one process."""
+
+
+def needs() -> list[Target]:
+    """What checkpoints read besides the functions that they hook."""
+    return [
+        *(keras_common.FLATTEN_LAYERS, keras_common.GLOBAL_ATTRIBUTE, keras_loop.SYMBOLIC_BUILD),
+        *(_ARRAY_ADAPTER, _LAZY_TENSORFLOW, _GLOBAL_SEED_GENERATOR),
+        *([RETURN_STATE] if keras.backend.backend() == "jax" else []),
+        *attributes("keras:Model", "_compile_config _initial_epoch _eval_epoch_iterator"),
+        *attributes("keras.callbacks:CallbackList", "_futures"),
+        *attributes(EPOCH_ITERATOR, "_steps_seen _current_iterator _get_iterator"),
+    ]
+
+
+def return_state(model: Any) -> None:
+    if keras.backend.backend() == "jax":
+        getattr(model, RETURN_STATE.name)()
 
 
 @contextlib.contextmanager
 def without_importing_tensorflow() -> Iterator[None]:
-    """Keras's `get_config` would, for seconds, only to see whether a value is one of TensorFlow's."""
-    lazy = module_utils.tensorflow
+    """Keeps `get_config` from importing TensorFlow, for seconds, only to see whether a value is one of its own."""
+    lazy = _LAZY_TENSORFLOW.find()
     is_unknown = lazy._available is None and "tensorflow" not in sys.modules
     if is_unknown:
         lazy._available = False
@@ -60,7 +78,7 @@ def compilation_of(model: Any) -> Any:
 
 
 def start_at_epoch(model: Any, epoch: int | None) -> None:
-    """`fit` reads this after `on_train_begin`, and prefers it to `initial_epoch`."""
+    """Sets the first epoch. `fit` reads it after `on_train_begin`, and prefers it to `initial_epoch`."""
     model._initial_epoch = epoch
 
 
@@ -70,7 +88,7 @@ def finish_queued_callbacks(callbacks: Any) -> None:
 
 
 def chooses_direction_lazily(callback: Any) -> bool:
-    """Such a callback sets `monitor_op` at its first epoch's end, and may then flip the sign of `min_delta`."""
+    """Whether it sets `monitor_op` at its first epoch's end, and may then flip the sign of `min_delta`."""
     return hasattr(callback, "_set_monitor_op")
 
 
@@ -85,12 +103,12 @@ def build_symbolically(model: Any, batch: Any) -> None:
 
 def global_seed() -> Any:
     """The variable behind `keras.random` calls that have no seed, if there has been one."""
-    generator = global_state.get_global_attribute("global_seed_generator")
+    generator = keras_common.GLOBAL_ATTRIBUTE("global_seed_generator")
     return generator and generator.state
 
 
 def make_global_seed() -> Any:
-    return seed_generator.global_seed_generator().state
+    return _GLOBAL_SEED_GENERATOR().state
 
 
 def reads_before_callbacks() -> bool:
@@ -98,8 +116,18 @@ def reads_before_callbacks() -> bool:
     return bool(keras.backend.backend() == "torch")
 
 
+def reads_one_ahead(iterator: Any) -> bool:
+    """Whether JAX's loop has read the next batch when it takes a step. Up to Keras 3.13 it has on the CPU too."""
+    if keras.backend.backend() != "jax":
+        return False
+    is_distributed = keras.distribution.distribution() is not None
+    if is_distributed and hasattr(iterator, "_get_distributed_iterator"):
+        return False
+    return _PREFETCHES.exists() or sys.modules["jax"].default_backend() != "cpu"
+
+
 def reads_arrays(iterator: Any) -> bool:
-    return isinstance(iterator.data_adapter, ARRAY_ADAPTER.find())
+    return isinstance(iterator.data_adapter, _ARRAY_ADAPTER.find())
 
 
 def has_workers(iterator: Any) -> bool:
@@ -131,7 +159,7 @@ def carried_batches(iterator: Any) -> list[Any]:
 
 
 def set_carried_batches(iterator: Any, batches: list[Any]) -> None:
-    """This stops the workers, which started with the epoch. They start again when the next pass is first read."""
+    """Replaces them. That stops the workers, which start again when the next pass is first read."""
     if has_workers(iterator):
         iterator.data_adapter.enqueuer.stop()
         iterator.data_adapter.enqueuer.ready_queue = ready = queue.Queue[Any]()
@@ -140,10 +168,11 @@ def set_carried_batches(iterator: Any, batches: list[Any]) -> None:
 
 
 def open_pass(iterator: Any) -> Iterator[Any]:
-    """A new pass over the data, with an item for each call of the train function. JAX's stay on the host."""
+    """A new pass over the data. JAX's batches stay on the host."""
     steps = iterator.steps_per_execution
     if keras.backend.backend() == "jax":
-        batches = iterator.data_adapter.get_jax_iterator(super_batch=steps if steps > 1 else None)
+        stacking = {"super_batch": steps} if steps > 1 and _STACKS_STEPS.exists() else {}
+        batches = iterator.data_adapter.get_jax_iterator(**stacking)
     else:
         batches = iterator._get_iterator()
     source: Iterator[Any] = iter(batches)
@@ -151,7 +180,7 @@ def open_pass(iterator: Any) -> Iterator[Any]:
 
 
 def skip_reads(iterator: Any, source: Iterator[Any], reads: int) -> None:
-    items_a_read = 1 if keras.backend.backend() == "jax" else iterator.steps_per_execution
+    items_a_read = 1 if keras.backend.backend() == "jax" and _STACKS_STEPS.exists() else iterator.steps_per_execution
     for _ in itertools.islice(source, reads * items_a_read):
         pass
 
@@ -160,7 +189,7 @@ def continue_pass(iterator: Any, source: Iterator[Any], reads: int) -> Iterator[
     """Makes `source`, from which `reads` are gone, the pass that the loop is in. Returns what the step reads from."""
     if keras.backend.backend() == "jax":
         batches = source
-        iterator.data_adapter.get_jax_iterator = lambda super_batch: batches
+        iterator.data_adapter.get_jax_iterator = lambda **stacking: batches
         try:
             source = iter(iterator._get_iterator())
         finally:

@@ -4,37 +4,103 @@ During a call the trainer takes the values out of the model's variables and pass
 a tuple of lists of arrays. `model._jax_state` holds the latest, by name, for `state_sync` to put back.
 """
 
+import itertools
 import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
 
-from surefit.compat.hooks import Function, Target
-from surefit.compat.keras_common import CALL_NAMES
+from surefit.compat.hooks import Function, Hook, Target, attributes, first_found
 
 State = tuple[list[Any], ...]
 
 _MODULE = "keras.src.backend.jax.trainer"
-_TRAINER = f"{_MODULE}:Trainer"
 _STATE_NAMES = ("trainable_variables", "non_trainable_variables", "optimizer_variables", "metrics_variables")
 
-CALLS = tuple(Target(_TRAINER, name) for name in CALL_NAMES)
-MAKE_FUNCTION = Target(_TRAINER, "_make_function", "self step_function out_shardings concatenate_outputs")
-TAKE_STATE = Target(_TRAINER, "_get_jax_state", " ".join(("self", *_STATE_NAMES, "purge_model_variables")))
-RETURN_STATE = Target(_TRAINER, "state_sync", "self")
+_MAKES_AND_JITS = Target("keras:Model", "_make_function", "self step_function out_shardings concatenate_outputs")
+MAKE_FUNCTION = first_found(
+    _MAKES_AND_JITS, Target("keras:Model", "_make_function", "self step_function concatenate_outputs")
+)
+IS_OLDER_TRAINER = MAKE_FUNCTION is not _MAKES_AND_JITS
+"""Whether this is the trainer of Keras 3.10 to 3.15, which keras_jax_older.py adapts."""
+TAKE_STATE = Target("keras:Model", "_get_jax_state", " ".join(("self", *_STATE_NAMES, "purge_model_variables")))
 SET_ATTRIBUTE = Target("keras:Layer", "__setattr__", "self name value")
-PLACE_DATA = Target(_MODULE, "_data_to_jax_arrays_on_devices", "data layouts is_super_batch")
-KEEP_64_BITS = Target(_MODULE, "_keep_64bit_dtypes", "data")
-UNROLL_STEPS = Target(_MODULE, "_unroll_steps", "step_function state batches concatenate_outputs concat_fn")
-SEVERAL_BATCHES = Target("keras.src.trainers.data_adapters.data_adapter_utils", "PartialBatchList")
+PLACE_DATA = first_found(
+    Target(_MODULE, "_data_to_jax_arrays_on_devices", "data layouts is_super_batch"),
+    Target(_MODULE, "_distribute_data", "data layouts"),
+)
+STATE_NEEDS = [*attributes("keras:Model", "_jax_state _jax_state_synced"), *attributes("keras:Variable", "_value")]
+SCATTERS = [Target(f"jax.lax:scatter{kind}_p", "bind") for kind in ("", "_add", "_sub", "_mul", "_min", "_max")]
+_KEEP_64_BITS = Target(_MODULE, "_keep_64bit_dtypes", "data")
+_UNROLL_STEPS = Target(_MODULE, "_unroll_steps", "step_function state batches concatenate_outputs concat_fn")
+_BATCH_LIST = Target("keras.src.trainers.data_adapters.data_adapter_utils", "PartialBatchList")
+PARALLEL_NEEDS = [] if IS_OLDER_TRAINER else [_KEEP_64_BITS, _BATCH_LIST]
+
+
+class Make(Protocol):
+    """Keras's own way to turn the body of one step into a function of `(state, iterator)`.
+
+    Without `out_shardings` the results lie as Keras would have them. `each` wraps the single steps of one call.
+    """
+
+    def __call__(self, body: Function, out_shardings: Any = None, each: Hook | None = None) -> Function: ...
+
+
+NewStep = Callable[[Any, Function, Make], Function]
+"""A function from a model, the body of its step and a `Make` to the model's step function."""
+
+
+class BatchList(list[Any]):
+    """The batches of one call of a step function, for a Keras that has no such class."""
+
+
+def step_hooks(new_step: NewStep) -> dict[Target, Hook]:
+    """The hooks with which `new_step` makes every train, test and predict function."""
+
+    def hook(original: Function) -> Function:
+        def make_function(model: Any, step_function: Function, out_shardings: Any = None, **options: Any) -> Function:
+            own = out_shardings
+
+            def make(body: Function, out_shardings: Any = None, each: Hook | None = None) -> Any:
+                return original(model, body, out_shardings or own, **options)
+
+            return new_step(model, step_function, make)
+
+        return make_function
+
+    return {MAKE_FUNCTION: hook}
+
+
+def unrolling_hooks(each: Hook) -> dict[Target, Hook]:
+    """Has `each` wrap the left-over steps of a `steps_per_execution`, which Keras 3.16 takes one by one in a call."""
+    if IS_OLDER_TRAINER:
+        return {}
+    return {_UNROLL_STEPS: lambda original: lambda step_function, *rest: original(each(step_function), *rest)}
+
+
+def read_for_one_call(model: Any, iterator: Iterator[Any]) -> Any:
+    """What one call of a step function takes from Keras's iterator: a batch, a stack of them, or a list."""
+    first = next(iterator)
+    if IS_OLDER_TRAINER and model.steps_per_execution > 1:
+        return BatchList([first, *itertools.islice(iterator, model.steps_per_execution - 1)])
+    return first
+
+
+def is_batch_list(batch: Any) -> bool:
+    return isinstance(batch, BatchList if IS_OLDER_TRAINER else _BATCH_LIST.find())
+
+
+def keep_64_bits(data: Any) -> Any:
+    """`data` with its 64-bit arrays safe from JAX, where Keras is set to keep them."""
+    return data if IS_OLDER_TRAINER else _KEEP_64_BITS(data)
 
 
 def place(data: Any, is_stack: bool) -> Any:
-    """As Keras's iterator would, with whatever hooks are on that."""
+    """Places `data` as Keras's iterator would, with whatever hooks are on that."""
     return getattr(sys.modules[_MODULE], PLACE_DATA.name)(data, None, is_stack)
 
 
 def start_state(model: Any, state: State, arguments: tuple[bool, ...], keywords: dict[str, bool]) -> None:
-    """Record `state`, which `_get_jax_state(*arguments, **keywords)` returned, as the latest."""
+    """Records `state`, which `_get_jax_state(*arguments, **keywords)` returned, as the latest."""
     wanted = {**dict(zip(_STATE_NAMES, arguments, strict=False)), **keywords}
     _set_state(model, [name for name in _STATE_NAMES if wanted.get(name)], state)
 
@@ -48,7 +114,7 @@ def latest_state(model: Any) -> State:
 
 
 def phase_of(state: State) -> str:
-    """Of the step that takes `state`. Only training has the optimizer's variables, and predicting has no metrics'."""
+    """The phase of the step that takes `state`. Only training has the optimizer's, and predicting has no metrics'."""
     return {4: "train", 3: "test", 2: "predict"}[len(state)]
 
 
@@ -62,7 +128,7 @@ def _set_state(model: Any, names: Iterable[str], state: State) -> None:
 
 
 def hook_untracked_state(original: Function) -> Function:
-    """Keras searches whatever a layer is given for variables. The state has none, and is given at every step."""
+    """Spares the state the search for variables that Keras makes in whatever a layer is given, at every step."""
 
     def set_attribute(layer: Any, name: str, value: Any) -> None:
         (object.__setattr__ if name == "_jax_state" else original)(layer, name, value)

@@ -3,40 +3,36 @@
 import inspect
 from typing import Any
 
-import keras
-
-from surefit.compat.hooks import Target
+from surefit.compat.hooks import Target, attributes, mentions
 from surefit.compat.keras_common import is_stock_step_function
 
-_CALLBACKS = "keras.callbacks:CallbackList"
+EPOCH_ITERATOR = "keras.src.trainers.epoch_iterator:EpochIterator"
 
-PHASES = {"fit": "train", "evaluate": "test", "predict": "predict"}
-"""Keras's word for the steps of each call, as in `train_function` and `on_train_batch_end`."""
-
-ENUMERATE_STEPS = Target("keras.src.trainers.epoch_iterator:EpochIterator", "_enumerate_iterator", "self")
+ENUMERATE_STEPS = Target(EPOCH_ITERATOR, "_enumerate_iterator", "self")
+"""It yields a tuple for each step, which begins with the step's number and ends with what to read from."""
+STEP_COUNTERS = attributes(EPOCH_ITERATOR, "_num_batches _steps_seen _epoch_iterator")
 SYMBOLIC_BUILD = Target("keras:Model", "_symbolic_build", "self iterator data_batch")
-CALL_EDGES = tuple(
-    Target(_CALLBACKS, f"on_{phase}_{edge}", "self logs") for phase in PHASES.values() for edge in ("begin", "end")
-)
-EPOCH_BEGIN, EPOCH_END = (Target(_CALLBACKS, f"on_epoch_{edge}", "self epoch logs") for edge in ("begin", "end"))
-STEP_ENDS = tuple(Target(_CALLBACKS, f"on_{phase}_batch_end", "self batch logs") for phase in PHASES.values())
-TRAIN_STEP_END = STEP_ENDS[0]
 
 
-def is_validation(keywords: dict[str, Any]) -> bool:
-    """Whether `evaluate` with these keywords is called by `fit`."""
-    return bool(keywords.get("_use_cached_eval_dataset"))
+def _events(pattern: str, parameters: str) -> list[Target]:
+    names = dict.fromkeys(pattern.format(phase) for phase in ("train", "test", "predict"))
+    return [Target("keras.callbacks:CallbackList", name, parameters) for name in names]
 
 
-def model_of(callbacks: Any) -> Any:
-    """That of a `CallbackList`. On JAX, its public `model` would wait for the device and fetch the weights."""
-    model = getattr(callbacks, "_model", None)
-    return model if isinstance(model, keras.Model) else None  # a script's own loop may give it anything
+EVENTS = {
+    "on_call_begin": _events("on_{}_begin", "self logs"),
+    "on_call_end": _events("on_{}_end", "self logs"),
+    "on_epoch_begin": _events("on_epoch_begin", "self epoch logs"),
+    "on_epoch_end": _events("on_epoch_end", "self epoch logs"),
+    "on_step_begin": _events("on_{}_batch_begin", "self batch logs"),
+    "on_step_end": _events("on_{}_batch_end", "self batch logs"),
+}
+"""Keras's methods for each event that a feature can wrap."""
 
 
-def is_validating(model: Any, callbacks: Any) -> bool:
-    """Whether the `evaluate` that has these callbacks is called by `fit`, which gives it its own."""
-    return getattr(model, "history", None) in callbacks.callbacks
+def is_validation(arguments: dict[str, Any]) -> bool:
+    """Whether `evaluate` with these arguments is called by `fit`."""
+    return bool(arguments.get("_use_cached_eval_dataset"))
 
 
 def steps_after(iterator: Any, step: int) -> int | None:
@@ -63,8 +59,14 @@ def traced_step(function: Any) -> Any:
         return None
     if inspect.isfunction(function):
         function = inspect.getclosurevars(function).nonlocals.get("one_step_on_data")
+    if inspect.isfunction(function):  # after Keras 3.10, it has a wrapper
         function = getattr(function, "__wrapped__", None)
     return function if hasattr(function, "get_concrete_function") else None
+
+
+def reads_in_its_graph(function: Any) -> bool:
+    """Whether a step function on TensorFlow reads its batch inside a graph, as `fit`'s does before Keras 3.16."""
+    return inspect.isfunction(function) and not mentions(function, "get_next_as_optional")
 
 
 def profiles_batches(tensorboard: Any) -> bool:

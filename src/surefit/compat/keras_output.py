@@ -4,9 +4,7 @@ import copy
 import sys
 from typing import Any
 
-from keras.src.utils import file_utils
-
-from surefit.compat.hooks import Target
+from surefit.compat.hooks import Target, attributes
 
 _SAVING = "keras.src.saving.saving_api"
 _FILES = "keras.src.utils.file_utils"
@@ -17,21 +15,19 @@ PRINT = Target("keras.src.utils.io_utils", "print_msg", "message line_break")
 PRINT_SUMMARY = Target("keras.src.utils.summary_utils", "print_summary")
 SAVES = (Target(_SAVING, "save_model"), Target(_SAVING, "save_weights"), Target("keras:Model", "export"))
 LOADS = (Target(_SAVING, "load_model"), Target(_SAVING, "load_weights"))
-"""These and the saves have a parameter `filepath`."""
+"""The loads and the saves have a parameter `filepath`."""
 GET_FILE = Target(_FILES, "get_file")
 MAKE_FOLDERS = Target(_FILES, "makedirs", "path")
-STEP_BEGINS = tuple(
-    Target("keras.callbacks:CallbackList", f"on_{phase}_batch_begin", "self batch logs")
-    for phase in ("train", "test", "predict")
-)
 LOG_BEGIN, LOG_END = (Target("keras.callbacks:CSVLogger", f"on_train_{edge}", "self logs") for edge in ("begin", "end"))
 TENSORBOARD_SET_UP = Target("keras.callbacks:TensorBoard", "set_model", "self model")
 BACKUP_BEGIN, BACKUP_END = (Target(_BACKUP, f"on_train_{edge}", "self logs") for edge in ("begin", "end"))
 BACKUP_SAVE = Target(_BACKUP, "_save_model", "self")
+_IS_REMOTE, _JOIN, _COPY = (Target(_FILES, name) for name in ("is_remote_path", "join", "copy"))
+NEEDS = [_IS_REMOTE, _JOIN, _COPY, *attributes(_BACKUP, " ".join(_BACKUP_PATHS))]
 
 
 def under_all_names(target: Target) -> list[Target]:
-    """Keras's public modules and its data sets each hold their own reference to a function."""
+    """`target` in each module that holds its own reference to it, as the public ones and the data sets do."""
     function = target.find()
     holders = [
         name
@@ -42,7 +38,7 @@ def under_all_names(target: Target) -> list[Target]:
 
 
 def is_remote(path: str) -> bool:
-    return bool(file_utils.is_remote_path(path))
+    return bool(_IS_REMOTE(path))
 
 
 def first_epoch(model: Any) -> int:
@@ -55,10 +51,10 @@ def backup_into(callback: Any, folder: str) -> Any:
     moved = copy.copy(callback)
     moved.backup_dir = folder
     for name in _BACKUP_PATHS:
-        setattr(moved, name, file_utils.join(folder, getattr(callback, name).rpartition("/")[2]))
+        setattr(moved, name, _JOIN(folder, getattr(callback, name).rpartition("/")[2]))
     return moved
 
 
 def copy_file(source: Any, target: str) -> None:
-    """`target` may be remote."""
-    file_utils.copy(str(source), target)
+    """Copies `source` to `target`, which may be remote."""
+    _COPY(str(source), target)

@@ -1,40 +1,39 @@
 """Private names in Keras's recurrent layers, and the way their cells apply dropout."""
 
+import inspect
 from typing import Any, NamedTuple
 
 from surefit.compat import keras_common
-from surefit.compat.hooks import MovedError, Target
+from surefit.compat.hooks import Target
 
 _BIDIRECTIONAL = "keras.layers:Bidirectional"
 
 INNER_LOOPS = (*keras_common.INNER_LOOPS, Target("keras.layers:SimpleRNN", "inner_loop", keras_common.RNN_CALL))
 BIDIRECTIONAL_CALL = Target(_BIDIRECTIONAL, "call", keras_common.RNN_CALL)
-# Where these say yes, Bidirectional never reaches its layers' `inner_loop`.
+_SHORTCUTS = (Target(_BIDIRECTIONAL, f"_can_attempt_fused_{cell}") for cell in ("gru", "lstm"))
 BIDIRECTIONAL_SHORTCUTS = tuple(
-    Target(_BIDIRECTIONAL, f"_can_attempt_fused_{cell}", "self mask initial_state") for cell in ("gru", "lstm")
+    Target(one.owner, one.name, "self mask initial_state") for one in _SHORTCUTS if one.exists()
 )
+"""The tests by which Bidirectional, from Keras 3.15 on, may give both directions to cuDNN and pass `inner_loop` by."""
 DROPOUT_MASKS = tuple(
     Target(f"keras.layers:{cell}Cell", f"get_{kind}_mask", "self step_input")
     for cell in ("GRU", "LSTM", "SimpleRNN")
     for kind in ("dropout", "recurrent_dropout")
 )
-IN_SYMBOLIC_SCOPE = Target("keras.src.backend.common.symbolic_scope", "in_symbolic_scope", "")
-"""Whether Keras is calling a layer only to learn the shapes of its outputs."""
 
 
 class DropoutMasks(NamedTuple):
-    """Each is empty, or has one mask for all gates, or one for each."""
+    """A cell's dropout masks. Each field is empty, or has one mask for all gates, or one for each."""
 
     inputs: tuple[Any, ...] = ()
     state: tuple[Any, ...] = ()
 
 
-def is_known_release() -> bool:
-    """Whether the cells are those of Keras 3.16 or later, which brought the shortcuts."""
-    try:
-        return all(target.find() for target in BIDIRECTIONAL_SHORTCUTS)
-    except MovedError:
+def has_cudnn_path(backend: str, cell: str) -> bool:
+    """Whether this Keras can give a `gru` or an `lstm` to cuDNN. Older ones have a stub in place of some."""
+    if (backend, cell) == ("jax", "gru") or not (path := Target(f"keras.src.backend.{backend}.rnn", cell)).exists():
         return False
+    return "args" not in inspect.signature(path.find()).parameters
 
 
 def dropout_masks(cell: Any, sequences: Any, state: Any) -> DropoutMasks:
@@ -54,7 +53,7 @@ def dropout_masks(cell: Any, sequences: Any, state: Any) -> DropoutMasks:
 
 
 def forget_dropout_masks(cell: Any) -> None:
-    """A layer does this when its call ends, but not when it raises. The next trace would find this one's masks."""
+    """Clears the masks, as a layer does unless its call raises. The next trace would find this one's."""
     cell.reset_dropout_mask()
     cell.reset_recurrent_dropout_mask()
 

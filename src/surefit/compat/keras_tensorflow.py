@@ -6,14 +6,13 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import stateless_scope
-from keras.src.trainers.data_adapters import array_slicing
 
-from surefit.compat.hooks import Target
+from surefit.compat.hooks import Target, attributes
 from surefit.compat.tensorflow_distribute import default_strategy, first_replicas_spec
 
 _TRAINER = "keras:Model"
 _ARRAY_ADAPTER = "keras.src.trainers.data_adapters.array_data_adapter:ArrayDataAdapter"
+_SLICING = "keras.src.trainers.data_adapters.array_slicing"
 _ITERATOR = "keras.src.backend.tensorflow.trainer:TFEpochIterator"
 
 STRATEGY = Target(_TRAINER, "distribute_strategy")
@@ -22,7 +21,7 @@ BUILD_IN_SCOPE = Target(_TRAINER, "_maybe_symbolic_build", "self iterator data_b
 MAKE_TRAIN_FUNCTION = Target(_TRAINER, "make_train_function", "self force")
 NEW_ITERATOR = Target(_ITERATOR, "__init__", "self distribute_strategy args kwargs")
 ARRAYS_AS_DATASET = Target(_ARRAY_ADAPTER, "get_tf_dataset", "self")
-VALIDATION_SPLIT = Target(array_slicing.__name__, "train_validation_split", "arrays validation_split")
+VALIDATION_SPLIT = Target(_SLICING, "train_validation_split", "arrays validation_split")
 CUDNN_OK = Target("keras.src.backend.tensorflow.rnn", "cudnn_ok")
 
 STEP_FUNCTIONS = {
@@ -34,7 +33,16 @@ STEP_FUNCTIONS = {
 ATTACHMENTS = MASK, _ = "_keras_mask", "_keras_logits"
 """The attributes in which Keras hangs one tensor on another."""
 
-stateless_scope_now = stateless_scope.get_stateless_scope
+stateless_scope_now = Target("keras.src.backend.common.stateless_scope", "get_stateless_scope", "")
+_AS_SLICEABLE = Target(_SLICING, "convert_to_sliceable")
+
+PARALLEL_NEEDS = [
+    stateless_scope_now,
+    *attributes(_ITERATOR, "_distributed_dataset"),
+    *attributes("keras:Variable", "_value"),
+]
+ARRAYS_NEEDS = [_AS_SLICEABLE, *attributes(_ARRAY_ADAPTER, "_inputs")]
+SCRIPTS_STRATEGY = attributes(_TRAINER, "_distribute_strategy")
 
 
 def scripts_strategy(model: Any) -> Any:
@@ -43,7 +51,7 @@ def scripts_strategy(model: Any) -> Any:
 
 
 def stored_value(variable: Any) -> Any:
-    """`variable.value` would be cast to the dtype that the calling layer computes in."""
+    """The variable's own tensor. `variable.value` would be cast to the dtype that the calling layer computes in."""
     return variable._value
 
 
@@ -72,7 +80,7 @@ def with_arrays(adapter: Any, arrays: Any) -> Any:
 
 
 def as_keras_would_feed(array: Any) -> Any:
-    return array_slicing.convert_to_sliceable(array, target_backend="tensorflow")
+    return _AS_SLICEABLE(array, target_backend="tensorflow")
 
 
 def new_iterator(**data: Any) -> Any:

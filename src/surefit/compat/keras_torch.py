@@ -5,31 +5,41 @@ from typing import Any
 
 import keras
 import torch
-from keras.src.backend.common import global_state, stateless_scope, symbolic_scope
 
-from surefit.compat.hooks import Target
-from surefit.compat.keras_common import all_layers
+from surefit.compat.hooks import Target, attributes, first_found
+from surefit.compat.keras_common import GLOBAL_ATTRIBUTE, IN_SYMBOLIC_SCOPE, all_layers
 
-_TRAINER = "keras.src.backend.torch.trainer:Trainer"
-
-MAKE_FUNCTIONS = tuple(Target(_TRAINER, f"make_{step}_function", "self force") for step in ("train", "test", "predict"))
+MAKE_FUNCTIONS = tuple(
+    Target("keras:Model", f"make_{step}_function", "self force") for step in ("train", "test", "predict")
+)
 DROPOUT_MASK = Target(
     "keras.src.layers.rnn.dropout_rnn_cell:DropoutRNNCell", "_create_dropout_mask", "self step_input dropout_rate"
 )
-DEFAULT_DEVICE = Target("keras.src.backend.torch.ops.core", "DEFAULT_DEVICE")
+DEFAULT_DEVICE = first_found(
+    Target("keras.src.backend.torch.ops.core", "DEFAULT_DEVICE"),
+    Target("keras.src.backend.torch.core", "DEFAULT_DEVICE"),
+)
 MASK = "_keras_mask"
 
-is_inferring_shapes = symbolic_scope.in_symbolic_scope
-is_stateless = stateless_scope.in_stateless_scope
+is_inferring_shapes = IN_SYMBOLIC_SCOPE
+is_stateless = Target("keras.src.backend.common.stateless_scope", "in_stateless_scope", "")
+
+PARALLEL_NEEDS = [
+    *(is_inferring_shapes, is_stateless, GLOBAL_ATTRIBUTE),
+    *attributes("keras:Variable", "_value"),
+    *attributes("keras:Layer", "_layers _trainable_variables _non_trainable_variables _losses"),
+    *attributes("keras:Layer", "_remat_mode _convert_input_args"),
+    *attributes("keras.layers:BatchNormalization", "_reduction_axes"),
+]
 
 
 def default_device() -> torch.device:
-    """The one outside any `keras.device` scope."""
+    """The device outside any `keras.device` scope."""
     return torch.empty(0, device=DEFAULT_DEVICE.find()).device
 
 
 def set_default_gpu(index: int) -> None:
-    """torch's current GPU is each thread's own, and a new thread starts on the first."""
+    """Makes it Keras's GPU in all threads. torch's current one is each thread's own, and starts as the first."""
     if str(DEFAULT_DEVICE.find()).startswith("cuda"):
         setattr(pkgutil.resolve_name(DEFAULT_DEVICE.owner), DEFAULT_DEVICE.name, f"cuda:{index}")
 
@@ -44,7 +54,7 @@ def weight_slots(layer: Any) -> list[tuple[dict[str, Any], str]]:
 
 
 def stored_values(layer: Any) -> list[Any]:
-    """`variable.value` may be a cast copy."""
+    """The weights' own tensors. `variable.value` may be a cast copy."""
     return [holder[name] for holder, name in weight_slots(layer)]
 
 
@@ -62,7 +72,7 @@ def has_call_wrappers(layer: Any) -> bool:
 
 def inherited_training() -> bool | None:
     """What the layer call that is running passes on to the layers in it."""
-    training = getattr(global_state.get_global_attribute("current_call_ctx"), "training", None)
+    training = getattr(GLOBAL_ATTRIBUTE("current_call_ctx"), "training", None)
     return None if training is None else bool(training)
 
 

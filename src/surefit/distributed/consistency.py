@@ -1,11 +1,11 @@
 """Checks that the processes compute the same thing, since each takes the others' rows on trust.
 
-An engine asks `shares` before each step, and shows `note_batch` each batch. docs/jobs.md lists what is compared.
+A backend asks `shares` before each step, and shows `note_batch` each batch. docs/jobs.md lists what is compared.
 """
 
+import atexit
 import contextlib
 import functools
-import inspect
 import platform
 import sys
 import threading
@@ -17,14 +17,17 @@ from typing import Any
 import keras
 import numpy as np
 
-from surefit.compat import hooks, keras_common, keras_loop
+from surefit.compat import hooks, keras_common, keras_output
 from surefit.compat.hooks import Function
 from surefit.distributed import draws, output, sketches
-from surefit.distributed.barriers import PeerLeftError, gather_and_decide, have_all_failed
+from surefit.distributed.barriers import PeerLeftError, gather_and_decide, have_all_failed, leave
 from surefit.distributed.sketches import Sample, Sketch
-from surefit.distributed.store import KeyValueStore
+from surefit.distributed.store import store_of
 from surefit.distributed.verdicts import ROUNDING, TOPICS, Note, Terms, Verdict, judge
 from surefit.findings import describe_error, finding
+from surefit.loop.batch_callbacks import batch_callbacks
+from surefit.loop.call import Call, current_call
+from surefit.loop.feature import Feature, Proceed
 from surefit.protocol.job import Member
 from surefit.protocol.journal import Journal
 from surefit.state import identity
@@ -37,33 +40,57 @@ _Readers = dict[str, Callable[[], dict[str, Sketch]]]
 
 
 @dataclass
-class _Call:
+class _CheckedCall:
+    """What the check keeps of one call."""
+
     model: Any
     name: str
     arguments: dict[str, Any]
-    """Empty for a validation, whose fit has named them."""
+    """The arguments to compare: none for a validation, whose fit has named them."""
     is_fed_by_threads: bool
     is_shared: bool | None = None
-    """None until its first step."""
+    """Whether all processes make it together, or None until its first step."""
     batches: int = 0
     may_stop: bool = True
     """Whether a callback in some process may end the training at the next step."""
     unchecked: dict[str, Sample] = field(default_factory=dict)
 
 
-class ConsistencyCheck:
-    def __init__(self, member: Member, board: Callable[[], KeyValueStore], journal: Journal) -> None:
-        self.member, self.board, self._journal = member, board, journal
-        self._calls: list[_Call] = []
-        self._meetings = self._comparisons = 0
+class ConsistencyCheck(Feature):
+    """Compares the processes' calls, models, weights and batches, and stops the job where they differ."""
+
+    name = "the comparison of the job's processes"
+    shares_batches = True
+
+    def __init__(self, member: Member, journal: Journal) -> None:
+        self.member, self._journal = member, journal
+        self.board = functools.partial(store_of, member)
+        self._calls: dict[Call | None, _CheckedCall] = {}
+        """The main thread's running calls. The order of other threads' calls differs from process to process."""
+        self._barriers = self._agreements = 0
         self._chances = weakref.WeakKeyDictionary[Any, int]()
         """How often each model's weights could have been compared."""
         self._has_stopped = False
 
     def install(self) -> contextlib.ExitStack:
-        calls = {hooks.Target("keras:Model", name): self._hook_call for name in keras_common.CALL_NAMES}
-        ends = {keras_loop.EPOCH_END: self._hook_epoch_end, keras_loop.TRAIN_STEP_END: self._hook_step_end}
-        return hooks.install(calls | ends)
+        setters = keras_output.under_all_names(keras_common.SET_DISTRIBUTION)
+        say_goodbye = functools.partial(leave, self.board(), self.member)
+        undo = hooks.install(dict.fromkeys(setters, self._hook_set_distribution))
+        atexit.register(say_goodbye)  # it runs before JAX's own, which waits for the other processes
+        undo.callback(atexit.unregister, say_goodbye)
+        return undo
+
+    def _hook_set_distribution(self, original: Function) -> Function:
+        """Leaves out Keras's DataParallel, which would give each process other rows, or refuse the data."""
+
+        def set_distribution(value: Any) -> None:
+            if type(value) is keras.distribution.DataParallel:
+                did, value = "sharing out each batch among all of the job's devices", None
+                summary, seen = "leaving out the script's distribution", "it sets a DataParallel"
+                self._journal.add(finding("distribution-replaced", summary, seen=seen, did=did))
+            original(value)
+
+        return set_distribution
 
     def shares(self, model: Any, weights: Callable[[], Iterable[Any]] | None = None) -> bool:
         """Whether all processes take this step together. If not, this one must compute it alone.
@@ -108,71 +135,56 @@ class ConsistencyCheck:
 
     def agree(self, note: Any, decide: Callable[[list[Any]], Any]) -> Any:
         """What rank 0 decides from every process's note."""
-        self._comparisons += 1
+        self._agreements += 1
         return gather_and_decide(self.board(), self.member, f"common/{self._comparisons}", note, decide)
 
     def have_all_failed(self, where: object) -> bool:
         return have_all_failed(self.board(), self.member, f"{self._meetings}/{where}")
 
-    def _current(self) -> _Call | None:
-        """The order of other threads' calls differs from process to process."""
-        return self._calls[-1] if self._calls and threading.current_thread() is threading.main_thread() else None
+    def _current(self) -> _CheckedCall | None:
+        return self._calls.get(current_call())
 
-    def _hook_call(self, original: Function) -> Function:
-        names = list(inspect.signature(original).parameters)[1:]
-
-        def call(model: Any, *arguments: Any, **keywords: Any) -> Any:
-            if threading.current_thread() is not threading.main_thread():
-                return original(model, *arguments, **keywords)
-            given = dict(zip(names, arguments, strict=False), **keywords)
-            compared = {} if keras_loop.is_validation(keywords) else given
-            self._calls.append(own := _Call(model, original.__name__, compared, _runs_in_threads(given.get("x"))))
-            try:
-                result = original(model, *arguments, **keywords)
-                if own.is_shared and own.name == "fit":
-                    self._check(own, self._weights_after(own))
-                    self._chances[model] = 0  # what follows may load other weights
-                elif own.is_shared and own.unchecked:
-                    self._check(own, {})
-                return result
-            finally:
-                self._calls.pop()
-
-        return call
-
-    def _hook_epoch_end(self, original: Function) -> Function:
-        def on_epoch_end(callbacks: Any, epoch: int, logs: Any = None) -> Any:
-            if not ((call := self._current()) and call.is_shared):
-                return original(callbacks, epoch, logs)
-            self._check(call, self._weights_after(call) if self._is_due(call.model) else {})  # before a callback saves
-            result = original(callbacks, epoch, logs)
-            self._stop_together(call, True)  # what the next epoch's start decides shows after its first step
+    def around(self, proceed: Proceed, call: Call) -> Any:
+        if threading.current_thread() is not threading.main_thread():
+            return proceed(call)
+        compared, in_threads = {} if call.is_validation else call.arguments, _runs_in_threads(call.arguments.get("x"))
+        own = self._calls[call] = _CheckedCall(call.model, call.method, compared, in_threads)
+        try:
+            result = proceed(call)
+            if own.is_shared and own.name == "fit":
+                self._check(own, self._weights_after(own))
+                self._chances[call.model] = 0  # what follows may load other weights
+            elif own.is_shared and own.unchecked:
+                self._check(own, {})
             return result
+        finally:
+            del self._calls[call]
 
-        return on_epoch_end
+    def on_epoch_end(self, proceed: Proceed, call: Call, epoch: int, logs: Any = None) -> None:
+        if own := self._current() if self.is_sharing() else None:  # before a callback saves
+            self._check(own, self._weights_after(own) if self._is_due(call.model) else {})
+        proceed(call, epoch, logs)
+        if own:
+            self._stop_together(own, True)  # what the next epoch's start decides shows after its first step
 
-    def _hook_step_end(self, original: Function) -> Function:
-        def on_train_batch_end(callbacks: Any, batch: int, logs: Any = None) -> Any:
-            result = original(callbacks, batch, logs)
-            if (call := self._current()) and call.is_shared and call.may_stop:
-                self._stop_together(call, any(map(_acts_at_steps, callbacks.callbacks)))
-            return result
+    def on_step_end(self, proceed: Proceed, call: Call, batch: int, logs: Any = None) -> None:
+        proceed(call, batch, logs)
+        if call.phase == "train" and (own := self._current()) and own.is_shared and own.may_stop:
+            self._stop_together(own, bool(batch_callbacks(call.callbacks, "train")))
 
-        return on_train_batch_end
-
-    def _stop_together(self, call: _Call, may_stop: bool) -> None:
-        """A callback may go by its own clock, or run in one process only."""
+    def _stop_together(self, call: _CheckedCall, may_stop: bool) -> None:
+        """Stops all if a callback has stopped one. It may go by its own clock, or run in one process only."""
         terms: Terms = {"call": {"the place": f"the callbacks after batch {call.batches} of {call.name}"}}
-        verdict = self._meet_and_draw_alike(Note(terms, flags=[bool(call.model.stop_training), may_stop]))
+        verdict = self._compare_and_draw_alike(Note(terms, flags=[bool(call.model.stop_training), may_stop]))
         self._stop_on(verdict, f"batch {call.batches} of {call.name}")
         stops, call.may_stop = verdict.flags
         if stops:
             call.model.stop_training = True
 
-    def _begin(self, call: _Call, weights: Callable[[], Iterable[Any]]) -> bool:
+    def _begin(self, call: _CheckedCall, weights: Callable[[], Iterable[Any]]) -> bool:
         is_new, is_on_a_batch = call.model not in self._chances, call.name.endswith("_on_batch")
         parts: _Readers = {}
-        if not self._meetings:
+        if not self._barriers:
             parts["versions"] = _versions
         if not is_on_a_batch:
             parts["data"] = lambda: _of_arguments(call.arguments)
@@ -182,7 +194,7 @@ class ConsistencyCheck:
         trains = call.name in ("fit", "train_on_batch")
         note = Note(self._terms(call, parts), may_part=not trains and bool(call.arguments))
         try:
-            verdict = self._meet_and_draw_alike(note, ROUNDING if is_new else _DRIFT)
+            verdict = self._compare_and_draw_alike(note, ROUNDING if is_new else _DRIFT)
         except PeerLeftError as error:
             if trains:
                 raise
@@ -198,13 +210,13 @@ class ConsistencyCheck:
         count = self._chances[model] = self._chances.get(model, 0) + 1
         return count <= _FIRST_CALLS or count % _CALLS_BETWEEN_CHECKS == 0
 
-    def _weights_after(self, call: _Call) -> _Readers:
+    def _weights_after(self, call: _CheckedCall) -> _Readers:
         return {"weights": lambda: _of_weights(_values_in(call.model))}
 
-    def _check(self, call: _Call, parts: _Readers) -> None:
-        self._stop_on(self._meet(Note(self._terms(call, parts))), _place_of(call))
+    def _check(self, call: _CheckedCall, parts: _Readers) -> None:
+        self._stop_on(self._compare(Note(self._terms(call, parts))), _place_of(call))
 
-    def _terms(self, call: _Call, parts: _Readers) -> Terms:
+    def _terms(self, call: _CheckedCall, parts: _Readers) -> Terms:
         samples, call.unchecked = call.unchecked, {}
         parts = {
             "data": lambda: {name: sample.sketch() for name, sample in samples.items()},
@@ -213,24 +225,26 @@ class ConsistencyCheck:
         }
         return {topic: found for topic, part in parts.items() if (found := self._read(topic, part)) is not None}
 
-    def _meet_and_draw_alike(self, note: Note, drift: float = _DRIFT) -> Verdict:
-        """For the meetings that follow the script's own code."""
+    def _compare_and_draw_alike(self, note: Note, drift: float = _DRIFT) -> Verdict:
+        """Compares, and gives all rank 0's random state. It is for the comparisons that follow the script's code."""
         states = (
-            draws.states(any(one.is_fed_by_threads for one in self._calls)) if self.member.backend == "torch" else ""
+            draws.states(any(one.is_fed_by_threads for one in self._calls.values()))
+            if self.member.backend == "torch"
+            else ""
         )
-        verdict = self._meet(note._replace(draws=draws.checksum(states)), drift)
+        verdict = self._compare(note._replace(draws=draws.checksum(states)), drift)
         if verdict.draws_differ:
             draws.take_rank_0s(self.board(), self.member, f"draws/{self._meetings}", states)
         return verdict
 
-    def _meet(self, note: Note, drift: float = _DRIFT) -> Verdict:
-        """While others make a call alone, this process waits for them to come again."""
+    def _compare(self, note: Note, drift: float = _DRIFT) -> Verdict:
+        """Compares `note` with the others'. While they make a call alone, it waits for them to come again."""
         if self._has_stopped:  # the script has caught the exit
             raise SystemExit(2)
         decide = functools.partial(judge, drift=drift)
         while True:
-            self._meetings += 1
-            output.align(self._meetings)
+            self._barriers += 1
+            output.align(self._barriers)
             verdict = Verdict(
                 *gather_and_decide(self.board(), self.member, f"agreement/{self._meetings}", note, decide)
             )
@@ -262,13 +276,8 @@ class ConsistencyCheck:
         self._journal.add(finding("call-not-shared", summary, seen=seen, did=did, fix=fix))
 
 
-def _place_of(call: _Call) -> str:
+def _place_of(call: _CheckedCall) -> str:
     return f"batch {call.batches} of {call.name}" if call.batches else f"the start of {call.name}"
-
-
-def _acts_at_steps(callback: Any) -> bool:
-    methods = (getattr(callback, f"on_{phase}batch_{edge}") for phase in ("", "train_") for edge in ("begin", "end"))
-    return not all(str(getattr(method, "__module__", None)).startswith("keras.") for method in methods)
 
 
 def _runs_in_threads(source: Any) -> bool:

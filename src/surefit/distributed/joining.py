@@ -2,27 +2,55 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NoReturn
 
-from surefit.compat import hooks, keras_common
+from surefit.compat import hooks
 from surefit.compat.hooks import Function
+from surefit.compat.imports import ImportWatcher
+from surefit.compat.switching import turn_on
+from surefit.distributed import seeding
 from surefit.distributed.barriers import await_leaving, leave
 from surefit.distributed.store import own_address, store_of
 from surefit.findings import finding
+from surefit.loop.call import Call
+from surefit.loop.feature import Feature, Proceed
 from surefit.protocol.job import MISJUDGED, Member, address
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import Settings
-from surefit.runtime.calls import TurnOn
 
 _FOR_EVER = 10**6  # seconds: the launcher ends a wait, and can say whom it was for
 _SECONDS_TO_LINGER = 3.0
 
 
-def join_jax(jax: ModuleType, member: Member) -> contextlib.ExitStack:
-    """Once JAX is imported, and before it has started a backend."""
+def watch_imports(member: Member, journal: Journal) -> None:
+    """Seeds each library and joins JAX's job as the script imports them.
+
+    Nothing here is undone: a forked data worker must draw as its counterparts do.
+    """
+
+    def seed(seeder: seeding.Seeder, module: ModuleType) -> None:
+        turn_on(f"one seed for {module.__name__}", lambda: seeder(module) and None, journal)
+
+    @contextlib.contextmanager
+    def afterwards(action: Callable[[ModuleType], object], module: ModuleType) -> Iterator[None]:
+        yield
+        action(module)
+
+    after: dict[str, Callable[[ModuleType], object]] = {
+        name: functools.partial(seed, seeder) for name, seeder in seeding.seeders(member.seed).items()
+    }
+    if member.backend == "jax":
+        after["jax"] = functools.partial(_join_jax, member=member)
+    ImportWatcher({name: functools.partial(afterwards, action) for name, action in after.items()}).start()
+
+
+def _join_jax(jax: ModuleType, member: Member) -> contextlib.ExitStack:
+    """Connects to the other hosts, before JAX has started a backend."""
     from surefit.compat import jax_distributed
 
     def listen_towards_the_coordinator(original: Function) -> Function:
@@ -45,8 +73,8 @@ def join_jax(jax: ModuleType, member: Member) -> contextlib.ExitStack:
     return hooks.install({jax_distributed.MAKE_GLOO: listen_towards_the_coordinator})
 
 
-def take_place(backend: str, member: Member, settings: Settings, journal: Journal, turn_on: TurnOn) -> None:
-    """Once Keras is imported. The launcher had to guess from the script's source what it would run on."""
+def take_place(backend: str, member: Member, settings: Settings, journal: Journal) -> None:
+    """Takes this process's device, once Keras is imported. The launcher had to guess the backend from the source."""
     if backend != member.backend:
         journal.running_on(backend, journal.devices)
         _stop(f"the script runs Keras on {backend}, and its processes were started for {member.backend}", journal)
@@ -57,7 +85,7 @@ def take_place(backend: str, member: Member, settings: Settings, journal: Journa
             journal.running_on(backend, [f"gpu:{index}" for index in range(count)] or ["cpu:0"])
             _stop(f"torch has {count} GPUs in the script, and {member.local_size} processes were started", journal)
         cuda.set_device(member.local_rank)
-        turn_on("this process's GPU in other threads", lambda: _set_default_gpu(member))
+        turn_on("this process's GPU in other threads", lambda: _set_default_gpu(member), journal)
 
 
 def _set_default_gpu(member: Member) -> None:
@@ -66,35 +94,43 @@ def _set_default_gpu(member: Member) -> None:
     keras_torch.set_default_gpu(member.local_rank)
 
 
+def give_up_sharing(member: Member, journal: Journal) -> None:
+    """Has the launcher start one process in place of this host's several, which would each train the whole model."""
+    if member.nodes == 1:
+        journal.running_on(member.backend, journal.devices[:1])
+        _stop("batches can't be shared out, so one process is enough", journal)
+
+
 def _stop(seen: str, journal: Journal) -> NoReturn:
     journal.add(finding(MISJUDGED, "the script needs other processes than were started", seen=seen))
     raise SystemExit(2)
 
 
-def exit_without_waiting(member: Member) -> contextlib.ExitStack:
-    """JAX waits at its exit for all processes. They never come if this one has left them in the middle of a call."""
+class JaxJobExit(Feature):
+    """Ends a process that has left a call by exiting. JAX would wait at its exit for the others, which never come."""
 
-    def exit_now(status: int) -> None:
+    name = "leaving the job"
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+
+    def around(self, proceed: Proceed, call: Call) -> Any:
+        atexit.unregister(self._exit_now)  # the script has caught the last exit
+        try:
+            return proceed(call)
+        except SystemExit as leaving:
+            if leaving.code:
+                atexit.register(self._exit_now, leaving.code if isinstance(leaving.code, int) else 1)
+            raise
+
+    def _exit_now(self, status: int) -> None:
+        member = self._member
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 stream.flush()
         try:
             leave(store_of(member), member)
-            if member.leads:  # the board goes with it, and the others may have yet to read why all must stop
+            if member.leads:  # the store goes with it, and the others may have yet to read why all must stop
                 await_leaving(store_of(member), member, _SECONDS_TO_LINGER)
         finally:
             os._exit(status)
-
-    def hook(original: Function) -> Function:
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            atexit.unregister(exit_now)  # the script has caught the last exit
-            try:
-                return original(*arguments, **keywords)
-            except SystemExit as leaving:
-                if leaving.code:
-                    atexit.register(exit_now, leaving.code if isinstance(leaving.code, int) else 1)
-                raise
-
-        return call
-
-    return hooks.install({hooks.Target("keras:Model", name): hook for name in keras_common.CALL_NAMES})

@@ -7,16 +7,16 @@ import keras
 from surefit.compat import keras_loop
 
 
-def watchers(callbacks: Any, phase: str) -> list[str]:
+def batch_callbacks(callbacks: Any, phase: str) -> list[str]:
     """The names of those in a `CallbackList` that watch the single batches of `phase`."""
     if type(callbacks) is not keras.callbacks.CallbackList:
         return [type(callbacks).__name__]
-    prefixes = [f"on_{phase}_batch", *["on_batch"] * (phase == "train")]
-    hooks = [f"{prefix}_{edge}" for prefix in prefixes for edge in ("begin", "end")]
+    prefixes = ["on_train_batch", "on_batch"] if phase == "train" else [f"on_{phase}_batch"]
+    methods = [f"{prefix}_{edge}" for prefix in prefixes for edge in ("begin", "end")]
     return [
         type(callback).__name__
         for callback in callbacks.callbacks
-        if not all(_is_idle(callback, hook) for hook in hooks)
+        if not all(_is_idle(callback, hook) for hook in methods)
     ]
 
 

@@ -78,7 +78,7 @@ def _suits_cudnn(mask: Any) -> Any:
 
 
 def _as_cudnn(results: Any, layer: Any, mask: Any) -> Any:
-    """cuDNN gives zeros at padded steps. A row's outputs must not depend on the rows that share its device."""
+    """`results` with cuDNN's zeros at padded steps, so that a row's outputs don't depend on the other rows."""
     last, outputs, states = _alike(results)
     if layer.return_sequences:
         present = tf.cast(mask[:, ::-1] if layer.go_backwards else mask, tf.bool)

@@ -9,13 +9,14 @@ from typing import Any
 import keras
 
 from surefit.cache import KERNELS, Cache, cache_folder
-from surefit.compat import hooks, keras_rnn
+from surefit.compat import hooks, keras_common, keras_rnn
 from surefit.compat.hooks import Function
+from surefit.loop.call import Call
+from surefit.loop.feature import Feature, Proceed
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import Settings
-from surefit.rnn import coverage, layers
+from surefit.rnn import coverage, layers, plan
 from surefit.rnn.choice import Choice, Chooser
-from surefit.rnn.plan import Call
 from surefit.rnn.recurrence import Inputs, Results
 from surefit.rnn.scope import StepScope, current_scope, setting
 from surefit.rnn.supply import KernelSupply
@@ -31,7 +32,7 @@ class _Pair:
     second: Any
     second_initial: Any
     choice: Choice | None
-    """None keeps both layers stock."""
+    """The kernels for both, or None to keep both stock."""
     inputs: tuple[Any, ...] = ()
     second_results: Any = None
 
@@ -42,8 +43,10 @@ class _Pair:
 _pair: ContextVar[_Pair | None] = ContextVar("surefit_pair", default=None)
 
 
-class FusedRnnLayers:
-    """The hooks on the recurrent layers. A backend's engine says where its steps are, with `during`."""
+class FusedRnnLayers(Feature):
+    """Hooks the recurrent layers, and counts their steps. A backend says where its steps are, with `during`."""
+
+    name = "fused layers"
 
     def __init__(self, settings: Settings, journal: Journal, peers: Peers | None = None) -> None:
         cache = Cache(None if "cache" in settings.off else cache_folder(KERNELS), journal)
@@ -53,16 +56,40 @@ class FusedRnnLayers:
         self._chooser = Chooser(self._framework, self._verdicts, self._workloads, journal)
 
     def install(self) -> contextlib.ExitStack:
-        self._is_inferring_shapes = keras_rnn.IN_SYMBOLIC_SCOPE.find()
+        self._is_inferring_shapes = keras_common.IN_SYMBOLIC_SCOPE.find()
         replacements: dict[hooks.Target, hooks.Hook] = {
             **dict.fromkeys(keras_rnn.INNER_LOOPS, self._inner_loop),
             **dict.fromkeys(keras_rnn.BIDIRECTIONAL_SHORTCUTS, self._no_shortcut_for_fused_pairs),
             keras_rnn.BIDIRECTIONAL_CALL: self._bidirectional_call,
         }
-        return hooks.install(replacements | self._workloads.hooks(), needs=keras_rnn.DROPOUT_MASKS)
+        return hooks.install(replacements, needs=keras_rnn.DROPOUT_MASKS)
+
+    @property
+    def stock_because(self) -> str | None:
+        return None if self.is_on else "kernels are off"
+
+    def around(self, proceed: Proceed, call: Call) -> Any:
+        if call.has_loop:
+            return proceed(call)
+        self._workloads.begin_call(call)
+        result = proceed(call)
+        self._workloads.end_step(call, 1)
+        return result
+
+    def on_call_begin(self, proceed: Proceed, call: Call, logs: Any = None) -> None:
+        self._workloads.begin_call(call)
+        proceed(call, logs)
+
+    def on_epoch_begin(self, proceed: Proceed, call: Call, epoch: int, logs: Any = None) -> None:
+        self._workloads.begin_epoch(call)
+        proceed(call, epoch, logs)
+
+    def on_step_end(self, proceed: Proceed, call: Call, batch: int, logs: Any = None) -> None:
+        self._workloads.end_step(call, batch + 1)
+        proceed(call, batch, logs)
 
     def save(self, model: Any, is_finished: bool) -> dict[str, Any]:
-        """For a checkpoint of a fit of `model`: the choices so far, and what decides when the open ones are made."""
+        """The choices so far and what decides when the open ones are made, for a checkpoint of a fit of `model`."""
         return {**self._verdicts.save(), **self._workloads.save(model, is_finished)}
 
     def restore(self, model: Any, saved: dict[str, Any]) -> None:
@@ -71,7 +98,8 @@ class FusedRnnLayers:
 
     @contextlib.contextmanager
     def during(self, scope: StepScope) -> Iterator[None]:
-        place = self._framework.place(scope.devices)
+        """Has the layers within take kernels: around a step, or its trace."""
+        place, scope.stock_because = self._framework.place(scope.devices), self.stock_because or scope.stock_because
         if not place.runs_kernels:
             scope.stock_because = f"no kernels on the {place.platform.upper()}"
         if scope.names is None:
@@ -157,7 +185,7 @@ class FusedRnnLayers:
                 self._chooser.note_failure(one, scope, error)
 
         go_backwards, trains = tuple(bool(one.go_backwards) for one in launched), scope.phase == "train"
-        call = Call(
+        call = plan.Call(
             choice.kernels, go_backwards, bool(layer.return_sequences), scope.rows, may_be_differentiated=trains
         )
         directions = tuple(layers.operands(one, sequences, start, training) for one, start in together.items())
@@ -181,7 +209,7 @@ class FusedRnnLayers:
         return call
 
     def _pair_for(self, layer: Any, scope: StepScope, sequences: Any, initial_state: Any, mask: Any) -> _Pair | None:
-        """None if the two layers can't share a kernel, and so are judged one by one."""
+        """The two layers as a pair, or None if they can't share a kernel and so are judged one by one."""
         halves = layer.forward_layer, layer.backward_layer
         if not all(isinstance(half, keras.layers.RNN) and half.built for half in halves):
             return None
@@ -203,5 +231,5 @@ class FusedRnnLayers:
 
 
 def _own(mask: Any) -> Any:
-    """With an initial state, Keras passes a list of masks."""
+    """The sequences' mask. With an initial state, Keras passes a list of masks."""
     return mask[0] if isinstance(mask, list | tuple) else mask

@@ -34,7 +34,7 @@ def unfit_values(recurrence: Recurrence, sequences: Any, states: list[Any]) -> s
 
 
 def _fits(array: Any, sizes: Sequence[int | None]) -> bool:
-    """A TensorFlow graph may leave a size open, on either side. It is then checked as the step runs."""
+    """Whether `array` has these sizes. One that a TensorFlow graph leaves open is checked as the step runs."""
     shape = tuple(getattr(array, "shape", None) or ())
     return len(shape) == len(sizes) and all(
         None in pair or pair[0] == pair[1] for pair in zip(shape, sizes, strict=True)
@@ -83,7 +83,7 @@ def as_inner_loop(layer: Any, results: Results, mask: Any) -> tuple[Any, Any, li
 
 
 def _is_padded_as_by_cudnn(layer: Any) -> bool:
-    """Only on TensorFlow does cuDNN take a mask. It gives zeros at padded steps, whichever path is the faster."""
+    """Whether the stock layer gives zeros at padded steps, as cuDNN does. Only on TensorFlow does it take a mask."""
     if keras.backend.backend() != "tensorflow":
         return False
     from surefit.rnn import cudnn

@@ -2,15 +2,20 @@
 
 from typing import Any
 
+from surefit.compat import keras_rnn
 from surefit.rnn.recurrence import Recurrence
 
 
 def takes_cudnn(recurrence: Recurrence, backend: str, layer: Any, has_mask: bool) -> bool:
     """Whether stock Keras would give `layer` to cuDNN on a GPU."""
     is_plain = (recurrence.activation, recurrence.recurrent_activation) == ("tanh", "sigmoid") and layer.cell.use_bias
-    cells = ("lstm",) if backend == "jax" else ("gru", "lstm")
     takes_mask = backend == "tensorflow" or not has_mask
-    return bool(recurrence.cell in cells and is_plain and takes_mask and not recurrence.recurrent_dropout)
+    return bool(
+        keras_rnn.has_cudnn_path(backend, recurrence.cell)
+        and is_plain
+        and takes_mask
+        and not recurrence.recurrent_dropout
+    )
 
 
 def fails(on_cudnn: bool, backend: str, layer: Any) -> bool:
@@ -21,17 +26,17 @@ def fails(on_cudnn: bool, backend: str, layer: Any) -> bool:
 
 
 def reverses_output(on_cudnn: bool, backend: str, layer: Any) -> bool:
-    """On JAX, Keras flips what cuDNN returns once too often."""
+    """Whether the stock layer returns its steps reversed. On JAX, Keras flips cuDNN's output once too often."""
     runs = on_cudnn and backend == "jax" and not _jax_refuses_cudnn(backend, layer)
     return bool(runs and layer.go_backwards and layer.return_sequences)
 
 
 def swaps_directions(on_cudnn: bool, backend: str, first: Any) -> bool:
-    """Given a Bidirectional in one call, cuDNN runs the first layer forwards, whatever its `go_backwards`."""
+    """Whether a Bidirectional's directions get swapped. In one call, cuDNN always runs the first layer forwards."""
     runs = on_cudnn and backend != "tensorflow" and not _jax_refuses_cudnn(backend, first)
     return bool(runs and first.go_backwards)
 
 
 def _jax_refuses_cudnn(backend: str, layer: Any) -> bool:
-    """It does so as it compiles the step, too late for Keras to turn to its loop."""
+    """Whether JAX refuses cuDNN for `layer`. It does so as it compiles, too late for Keras to turn to its loop."""
     return bool(backend == "jax" and layer.compute_dtype != "float32")

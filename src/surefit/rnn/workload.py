@@ -9,10 +9,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import keras
-
-from surefit.compat import keras_fit, keras_loop
-from surefit.compat.hooks import Function, Hook, Target
+from surefit.compat import keras_fit
+from surefit.loop.call import PHASES, Call
 from surefit.rnn import retracing
 from surefit.rnn.place import Place
 from surefit.rnn.recurrence import CELLS
@@ -39,14 +37,14 @@ class Workload:
     """The steps of one model's train, test or predict function."""
 
     earlier: int = 0
-    """Taken before this epoch or call."""
+    """The steps before this epoch or call."""
     taken: int = 0
-    """Taken in it."""
+    """The steps within it."""
     least: float = 0
     most: float = 0
     """How many more there will be than `earlier`, by the end of the call."""
     is_first_step: bool = True
-    """Of a call. Its batch is taken for the usual one."""
+    """Whether the coming step is its call's first, whose batch is taken for the usual one."""
     is_resumed: bool = False
     """Whether the coming call had its first step in an earlier run."""
     waiting: dict[Trial, Callable[[], bool]] = field(default_factory=dict)
@@ -71,7 +69,7 @@ class Workload:
         return bool(self._kept_stock) and trial.name in self.kept_stock(model)
 
     def steps(self, can_switch_later: bool) -> float:
-        """Those to reckon with. A step that keeps its first path has to be judged by all that may come."""
+        """The steps to reckon with. A step that keeps its first path has to be judged by all that may come."""
         return self.earlier + max(self.taken, self.least if can_switch_later else self.most)
 
     def begin(self, least: float, most: float) -> None:
@@ -86,11 +84,11 @@ class Workloads:
 
     def of(self, model: Any, phase: str) -> Workload:
         if model not in self._all:
-            self._all[model] = {name: Workload() for name in keras_loop.PHASES.values()}
+            self._all[model] = {name: Workload() for name in PHASES.values()}
         return self._all[model][phase]
 
     def save(self, model: Any, is_finished: bool) -> dict[str, Any]:
-        """Without the steps of an unfinished epoch, which its resumption counts again."""
+        """The counts for a checkpoint, without the steps of an unfinished epoch, which a resume counts again."""
         train, steps = (
             self.of(model, "train"),
             {phase: one.earlier + one.taken for phase, one in self._all[model].items()},
@@ -109,70 +107,27 @@ class Workloads:
             self.of(model, phase).earlier, self.of(model, phase).taken = steps, 0
             self.of(model, phase).keep_stock(model, saved["kept_stock"][phase])
 
-    def hooks(self) -> dict[Target, Hook]:
-        replacements: dict[Target, Hook] = {keras_loop.EPOCH_BEGIN: self._hook_epoch_begin}
-        replacements |= {edge: self._hook_call_begin for edge in keras_loop.CALL_EDGES if edge.name.endswith("begin")}
-        replacements |= dict.fromkeys(keras_loop.STEP_ENDS, self._hook_step_end)
-        replacements |= {
-            Target("keras:Model", f"{name}_on_batch"): self._hook_on_batch for name in keras_loop.PHASES.values()
-        }
-        return replacements
-
-    def _hook_call_begin(self, original: Function) -> Function:
-        phase = original.__name__.split("_")[1]
-
-        def on_begin(callbacks: Any, logs: Any = None) -> Any:
-            if (model := keras_loop.model_of(callbacks)) is not None:
-                workload, steps = self.of(model, phase), (callbacks.params or {}).get("steps")
-                workload.is_first_step, workload.is_resumed = not workload.is_resumed, False
-                if phase != "train":
-                    is_validation = keras_loop.is_validating(model, callbacks)  # its parameters are then the fit's
-                    workload.begin(*((0, 0) if is_validation else (steps or 0, steps or math.inf)))
-                    self._reconsider(model, phase, workload)
-            return original(callbacks, logs)
-
-        return on_begin
-
-    def _hook_epoch_begin(self, original: Function) -> Function:
-        def on_epoch_begin(callbacks: Any, epoch: int, logs: Any = None) -> Any:
-            if (model := keras_loop.model_of(callbacks)) is not None and (params := callbacks.params):
-                workload, steps, epochs = (
-                    self.of(model, "train"),
-                    params.get("steps"),
-                    (params.get("epochs") or 0) - epoch,
-                )
-                stoppers = [one for one in callbacks.callbacks if isinstance(one, keras.callbacks.EarlyStopping)]
-                sure_epochs = min([epochs, *(stopper.patience + 1 for stopper in stoppers)])
-                workload.begin((steps or 0) * sure_epochs, steps * epochs if steps else math.inf)
-                self._reconsider(model, "train", workload)
-            return original(callbacks, epoch, logs)
-
-        return on_epoch_begin
-
-    def _hook_step_end(self, original: Function) -> Function:
-        phase = original.__name__.split("_")[1]
-
-        def on_batch_end(callbacks: Any, batch: int, logs: Any = None) -> Any:
-            if (model := keras_loop.model_of(callbacks)) is not None:
-                self._after_step(model, phase, self.of(model, phase), batch + 1)
-            return original(callbacks, batch, logs)
-
-        return on_batch_end
-
-    def _hook_on_batch(self, original: Function) -> Function:
-        phase = original.__name__.partition("_")[0]
-
-        def on_batch(model: Any, *arguments: Any, **keywords: Any) -> Any:
-            workload = self.of(model, phase)
-            workload.begin(1, math.inf if phase == "train" else 1)  # nobody trains on a single batch
+    def begin_call(self, call: Call) -> None:
+        workload = self.of(call.model, call.phase)
+        if not call.has_loop:
+            workload.begin(1, math.inf if call.phase == "train" else 1)  # nobody trains on a single batch
             workload.is_first_step = True
-            result = original(model, *arguments, **keywords)
-            self._after_step(model, phase, workload, 1)
-            return result
+            return
+        workload.is_first_step, workload.is_resumed = not workload.is_resumed, False
+        if call.phase != "train":
+            steps = (call.callbacks.params or {}).get("steps")  # in a validation, the parameters are the fit's
+            workload.begin(*((0, 0) if call.is_validation else (steps or 0, steps or math.inf)))
+            self._reconsider(call.model, call.phase, workload)
 
-        return on_batch
+    def begin_epoch(self, call: Call) -> None:
+        if params := call.callbacks.params:
+            workload, steps = self.of(call.model, "train"), params.get("steps") or 0
+            most = steps * ((params.get("epochs") or 0) - call.epoch) if steps else math.inf
+            workload.begin(steps * (call.sure_epochs_left() + 1), most)
+            self._reconsider(call.model, "train", workload)
 
-    def _after_step(self, model: Any, phase: str, workload: Workload, taken: int) -> None:
+    def end_step(self, call: Call, taken: int) -> None:
+        model, phase, workload = call.model, call.phase, self.of(call.model, call.phase)
         workload.taken, workload.is_first_step = taken, False
         if workload.waiting:
             if workload.traced is None:  # only now has the step built all that it uses

@@ -12,84 +12,73 @@ import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import keras
 
-from surefit.compat import hooks, keras_common, keras_loop
-from surefit.compat.hooks import Function, Target
 from surefit.findings import describe_error, finding
+from surefit.loop.call import Call, FusedLogs
+from surefit.loop.feature import Feature, Proceed
 from surefit.protocol.journal import Journal
+from surefit.protocol.settings import Settings
+from surefit.runtime import notebook_watchdog
 from surefit.watchdog.pulse import Pulse, SharedPulse
 from surefit.watchdog.trend import Trend
 
 _SECONDS_BETWEEN_BEATS = 0.2
 _SECONDS_TO_END = 2.0
 _MOST_NOTED = 1 << 14
-_PHASES = {
-    "fit": "training",
-    "train": "training",
-    "evaluate": "evaluating",
-    "test": "evaluating",
-    "predict": "predicting",
-}
+_PHASES = {"train": "training", "test": "evaluating", "predict": "predicting"}
 
 _Step = tuple[int, float, Any, int]
 """The number of a training step within its epoch, or 0 for another; when it was queued; its logs; and its epoch."""
 
 
 @dataclass
-class _Past:
+class _ModelHistory:
     """What a model's calls so far tell about its next."""
 
     compiled: set[str] = field(default_factory=set)
     steps_by_hand: int = 0
     trend: Trend | None = field(default_factory=Trend)
-    """It spans the calls that are alike, as a script may call `fit` for each epoch."""
+    """The steps' times over all calls that are alike, as a script may call `fit` for each epoch."""
     kind_of_call: object = None
     previous: _Step | None = None
 
 
-class FusedLogs(dict[str, Any]):
-    """The logs of the last of several steps that were taken in one call."""
+class Heartbeat(Feature):
+    """Tells the watchdog which phase the script is in and how many steps have finished, and watches the loss."""
 
-    def __init__(self, logs: dict[str, Any], steps_before: int, finite_steps: Any) -> None:
-        super().__init__(logs)
-        self.steps_before = steps_before
-        self.finite_steps = finite_steps
+    name = "the watchdog"
 
-
-class Heartbeat:
-    def __init__(self, shared: SharedPulse, journal: Journal) -> None:
-        self._shared = shared
+    def __init__(self, settings: Settings, journal: Journal) -> None:
+        self._settings = settings
         self._journal = journal
         self._pulse = Pulse()
         self._lock = threading.RLock()
         self._noted = collections.deque[_Step](maxlen=_MOST_NOTED)
         self._caller: int | None = None
         """The thread in the outermost call. Steps that an input pipeline's threads make are no progress."""
-        self._pasts: weakref.WeakKeyDictionary[Any, _Past] = weakref.WeakKeyDictionary()
-        self._past = _Past()
-        """Of the model that trains."""
+        self._histories: weakref.WeakKeyDictionary[Any, _ModelHistory] = weakref.WeakKeyDictionary()
+        self._history = _ModelHistory()
+        """The history of the model that trains."""
         self._phase = "script"
         self._epoch = 0
         self._last_trained = 0, 0
         """The epoch and the step that were last queued."""
         self._steps_before_first = 0
         self._error = 0
-        """The `id` of the last to leave a call. Holding it would hold its frames, and their arrays."""
+        """The `id` of the last error to leave a call. Holding it would hold its frames, and their arrays."""
         self._is_finite = True
         self._thread: threading.Thread | None = None
         self._has_ended = threading.Event()
 
     def install(self) -> contextlib.ExitStack:
-        undo = hooks.install(
-            {
-                **{Target("keras:Model", name): self._hook_call for name in keras_common.CALL_NAMES},
-                keras_loop.EPOCH_BEGIN: self._hook_epoch,
-                **dict.fromkeys(keras_loop.STEP_ENDS, self._hook_step),
-            }
-        )
+        settings, undo = self._settings, contextlib.ExitStack()
+        self._shared = SharedPulse(Path(settings.pulse_file) if settings.pulse_file else None)
+        if settings.events_file is None:  # no launcher reads the pulse
+            undo.enter_context(notebook_watchdog.start(self._shared, settings.stall_after, self._journal))
         undo.callback(self._end)
         return undo
 
@@ -99,46 +88,41 @@ class Heartbeat:
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(_SECONDS_TO_END)
 
-    def _hook_call(self, original: Function) -> Function:
-        name = original.__name__
-
-        def call(model: Any, *arguments: Any, **keywords: Any) -> Any:
-            if self._caller not in (None, threading.get_ident()) or self._has_ended.is_set():
-                return original(model, *arguments, **keywords)
-            batch_size = keywords.get("batch_size", arguments[2] if name == "fit" and len(arguments) > 2 else None)
-            with self._calling(model, name, batch_size) as past:
-                result = original(model, *arguments, **keywords)
-                if name == "train_on_batch":
-                    past.steps_by_hand += 1
-                    self._last_trained = 0, past.steps_by_hand
-                    self._noted.append((past.steps_by_hand, time.monotonic(), result, 0))
-                elif name.endswith("_on_batch"):
-                    self._noted.append((0, math.nan, None, 0))
-                return result
-
-        return call
+    def around(self, proceed: Proceed, call: Call) -> Any:
+        if self._caller not in (None, threading.get_ident()):
+            return proceed(call)
+        with self._calling(call) as history:
+            result = proceed(call)
+            if call.method == "train_on_batch":
+                history.steps_by_hand += 1
+                self._last_trained = 0, history.steps_by_hand
+                self._noted.append((history.steps_by_hand, time.monotonic(), result, 0))
+            elif not call.has_loop:
+                self._noted.append((0, math.nan, None, 0))
+            return result
 
     @contextlib.contextmanager
-    def _calling(self, model: Any, name: str, batch_size: object = None) -> Iterator[_Past]:
-        outer, outer_phase, phase = self._caller, self._phase, _PHASES[name.partition("_")[0]]
+    def _calling(self, call: Call) -> Iterator[_ModelHistory]:
+        model, name = call.model, call.method
+        outer, outer_phase, phase = self._caller, self._phase, _PHASES[call.phase]
         if self._thread is None:  # not earlier, since the script may fork
             self._thread = threading.Thread(target=self._beat, name="surefit-heartbeat", daemon=True)
             self._thread.start()
         self._count()
         self._caller = threading.get_ident()
         self._phase = "validating" if (outer_phase, name) == ("training", "evaluate") else phase
-        past = self._pasts.get(model) or self._pasts.setdefault(model, _Past())
+        history = self._histories.get(model) or self._histories.setdefault(model, _ModelHistory())
         with self._lock:
             before, has_stepped = self._pulse, self._steps_queued() > self._steps_before_first
         if outer is None:
             self._error = 0
             self._shared.forget_failure()
             if phase == "training":
-                self._begin_training(past, name, batch_size)
-        self._await_first_step(self._phase if phase in past.compiled else "compiling")
-        past.compiled.add(phase)
+                self._begin_training(history, name, call.arguments.get("batch_size"))
+        self._await_first_step(self._phase if phase in history.compiled else "compiling")
+        history.compiled.add(phase)
         try:
-            yield past
+            yield history
         except BaseException as error:
             if id(error) != self._error:  # else it comes from a call within this one
                 self._error = id(error)
@@ -153,12 +137,12 @@ class Heartbeat:
                 self._shared.mark(outer_phase, *self._last_trained)
                 self._update(phase=outer_phase, awaits_first_step=False, caller=outer or 0)
 
-    def _begin_training(self, past: _Past, name: str, batch_size: object) -> None:
+    def _begin_training(self, history: _ModelHistory, name: str, batch_size: object) -> None:
         with self._lock:
-            if past.kind_of_call != (name, batch_size):
-                past.kind_of_call, past.trend, past.previous = (name, batch_size), Trend(), None
-            self._past, self._epoch = past, 0
-            self._last_trained = 0, 0 if name == "fit" else past.steps_by_hand
+            if history.kind_of_call != (name, batch_size):
+                history.kind_of_call, history.trend, history.previous = (name, batch_size), Trend(), None
+            self._history, self._epoch = history, 0
+            self._last_trained = 0, 0 if name == "fit" else history.steps_by_hand
             self._pulse = self._pulse._replace(epoch=0, batch=self._last_trained[1])
 
     def _steps_queued(self) -> int:
@@ -170,38 +154,27 @@ class Heartbeat:
             self._shared.mark(phase, *self._last_trained)
             self._update(phase=phase, awaits_first_step=True, caller=self._caller)
 
-    @contextlib.contextmanager
-    def compiling(self) -> Iterator[None]:
-        """Around a compile in the middle of a call. The phase lasts until the step after it has finished."""
+    def begin_compiling(self) -> None:
+        """Announces a compile in the middle of a call. The phase lasts until the step after it has finished."""
         if self._caller == threading.get_ident():
             self._await_first_step("compiling")
-        yield
 
-    def _hook_epoch(self, original: Function) -> Function:
-        def on_epoch_begin(callbacks: Any, epoch: int, logs: Any = None) -> Any:
-            if self._caller == threading.get_ident():
-                with self._lock:
-                    self._count()
-                    self._epoch, self._past.previous = int(epoch) + 1, None
-                    self._await_first_step(self._shared.last_mark().phase)  # a shuffle buffer fills anew
-            return original(callbacks, epoch, logs)
+    def on_epoch_begin(self, proceed: Proceed, call: Call, epoch: int, logs: Any = None) -> None:
+        if self._caller == threading.get_ident():
+            with self._lock:
+                self._count()
+                self._epoch, self._history.previous = call.epoch + 1, None
+                self._await_first_step(self._shared.last_mark().phase)  # a shuffle buffer fills anew
+        proceed(call, epoch, logs)
 
-        return on_epoch_begin
-
-    def _hook_step(self, original: Function) -> Function:
-        note, mark, now, this_thread = self._noted.append, self._shared.mark, time.monotonic, threading.get_ident
-        trains = "train" in original.__name__
-
-        def on_batch_end(callbacks: Any, batch: int, logs: Any = None) -> Any:
-            if self._caller == this_thread():
-                if trains:
-                    self._last_trained = self._epoch, int(batch) + 1
-                epoch, step = self._last_trained
-                note((step if trains else 0, now(), logs, epoch))
-                mark(self._phase, epoch, step)
-            return original(callbacks, batch, logs)
-
-        return on_batch_end
+    def on_step_end(self, proceed: Proceed, call: Call, batch: int, logs: Any = None) -> None:
+        if self._caller == threading.get_ident():
+            if trains := call.phase == "train":
+                self._last_trained = self._epoch, int(batch) + 1
+            epoch, step = self._last_trained
+            self._noted.append((step if trains else 0, time.monotonic(), logs, epoch))
+            self._shared.mark(self._phase, epoch, step)
+        proceed(call, batch, logs)
 
     def _beat(self) -> None:
         while not self._has_ended.wait(_SECONDS_BETWEEN_BEATS):
@@ -235,7 +208,7 @@ class Heartbeat:
             self._check_loss(trained)
             self._check_speed(trained)
         except Exception as error:
-            self._is_finite, self._past.trend = False, None
+            self._is_finite, self._history.trend = False, None
             did = "no longer watching the loss and the speed"
             self._journal.add(
                 finding("internal-error", "can't read a step's loss", seen=describe_error(error), did=did)
@@ -249,17 +222,17 @@ class Heartbeat:
             number, _, logs, epoch = first
             if isinstance(logs, FusedLogs):
                 number = logs.steps_before + int(logs.finite_steps) + 1
-            summary = f"the loss is {_loss(first)} at step {number}" + f" of epoch {epoch}" * bool(epoch)
+            summary = f"the loss is {_loss(first)} at step {number}" + (f" of epoch {epoch}" if epoch else "")
             self._journal.add(finding("loss-not-finite", summary, seen="it is this run's first such loss"))
 
     def _check_speed(self, trained: list[_Step]) -> None:
-        past = self._past
+        history = self._history
         for step in trained:
-            previous, past.previous = past.previous, step
-            if not (past.trend and previous and step[1] > previous[1] and step[0] > previous[0]):
+            previous, history.previous = history.previous, step
+            if not (history.trend and previous and step[1] > previous[1] and step[0] > previous[0]):
                 continue
-            if times := past.trend.add(step[1] - previous[1], step[0] - previous[0]):
-                past.trend = None
+            if times := history.trend.add(step[1] - previous[1], step[0] - previous[0]):
+                history.trend = None
                 seen = "a step took {:.3g} ms, then {:.3g}, then {:.3g}, and now {:.3g} ms".format(
                     *(1e3 * t for t in times)
                 )

@@ -5,38 +5,35 @@ import contextlib
 import functools
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from surefit.backends.tensorflow import stray_ops, visible_devices
-from surefit.compat import hooks, keras_common
 from surefit.compat.imports import ImportWatcher
-from surefit.findings import Finding, describe_error, finding
-from surefit.protocol.backends import is_installed, missing_backend
+from surefit.compat.switching import turn_on
+from surefit.findings import Finding, finding
+from surefit.protocol.backends import OLDEST_KERAS, backend_chosen, fallback_backend, is_installed, missing_backend
 from surefit.protocol.journal import Journal
 from surefit.protocol.report import Ending, summarise, write_report
 from surefit.protocol.settings import BACKENDS, Settings
-from surefit.runtime import calls
-from surefit.watchdog.pulse import SharedPulse
 
 if TYPE_CHECKING:
-    from surefit.distributed.membership import Membership
-    from surefit.rnn.feature import FusedRnnLayers
+    from surefit.loop.feature import Feature
 
 current: "Session | None" = None
 
 
 class Session:
+    """Surefit in one process, from `start` to `stop`."""
+
     def __init__(self, settings: Settings, journal: Journal, report: Path | None = None) -> None:
         self.settings = settings
         self.journal = journal
         self.is_launched = settings.events_file is not None
         self._report = report
         self._backend: str | None = None
-        self._job: Membership | None = None
         self._hooks = contextlib.ExitStack()
         self._lasting = contextlib.ExitStack()
         """The hooks that stay when Keras is loaded anew."""
@@ -54,10 +51,9 @@ class Session:
         current = self
         atexit.register(self.stop)
         if member := self.settings.member:
-            from surefit.distributed.membership import Membership
+            from surefit.distributed import joining
 
-            self._job = Membership(member, self.settings, self.journal, self.turn_on)
-            self._job.start()
+            joining.watch_imports(member, self.journal)
         self._imports.start()
 
     def stop(self) -> None:
@@ -82,36 +78,7 @@ class Session:
             package = (error.name or "").partition(".")[0]
             if package in BACKENDS and not is_installed(package):
                 return missing_backend(package)
-        if self._backend in (None, "tensorflow") or "tensorflow" not in sys.modules:
-            return None
-        return stray_ops.explain(error, str(self._backend))
-
-    def _on_failed_call(self, error: BaseException) -> None:
-        # Under the launcher the cause follows the traceback. A notebook has no such moment.
-        if not self.is_launched and (cause := self.explain(error)):
-            self.journal.add(cause)
-
-    def turn_on(
-        self,
-        feature: str,
-        install: Callable[[], contextlib.ExitStack | None],
-        kept_in: contextlib.ExitStack | None = None,
-    ) -> bool:
-        """Whether `install` worked. If it didn't, the script runs on without the feature."""
-        try:
-            if undo := install():
-                (kept_in or self._hooks).enter_context(undo)
-        except hooks.MovedError as error:
-            code, seen = (
-                "keras-hook-moved",
-                f"with Keras {getattr(sys.modules.get('keras'), '__version__', 'absent')}, {error}",
-            )
-        except Exception as error:
-            code, seen = "internal-error", describe_error(error)
-        else:
-            return True
-        self.journal.add(finding(code, f"can't turn on {feature}", seen=seen, did="leaving that to stock Keras"))
-        return False
+        return stray_ops.explain(error, self._backend) if self._backend and self._backend != "tensorflow" else None
 
     def _turn_on_cache(self, install: Callable[[ModuleType], contextlib.ExitStack | None]) -> None:
         def load_and_install() -> contextlib.ExitStack | None:
@@ -120,7 +87,7 @@ class Session:
             return install(compile_caches)
 
         if "cache" not in self.settings.off:
-            self.turn_on("the compilation cache", load_and_install, self._lasting)
+            self._lasting.enter_context(turn_on("the compilation cache", load_and_install, self.journal))
 
     @contextlib.contextmanager
     def _on_jax(self, jax: ModuleType) -> Iterator[None]:
@@ -144,7 +111,8 @@ class Session:
         if (kind := self.settings.gpu_kind) and _release(tf) >= (2, 18):
             self._turn_on_cache(lambda caches: caches.for_tensorflow(tf, kind, self.journal))
         if "tensorflow" in self.settings.diagnosis.one_gpu_on:  # with any Keras, or none
-            self.turn_on("keeping a strategy to one GPU", visible_devices.keep_strategies_to_one_gpu, self._lasting)
+            keep = visible_devices.keep_strategies_to_one_gpu
+            self._lasting.enter_context(turn_on("keeping a strategy to one GPU", keep, self.journal))
         if self.settings.cpu_devices:
             with contextlib.suppress(RuntimeError, AttributeError):  # too late, as for JAX
                 tf.config.set_visible_devices([], "GPU")
@@ -162,102 +130,63 @@ class Session:
         if not hasattr(keras, "__version__"):  # its body has yet to run
             self._impose_backend()
         yield
-        version = str(getattr(keras, "__version__", "unknown"))
-        if version.startswith(("1.", "2.")):
-            self._report_keras_2(f"Keras {version} was imported")
+        if (1,) <= _release(keras) < (3,):
+            self._report_keras_2(f"Keras {keras.__version__} was imported")
         else:
-            self.turn_on("Surefit", lambda: self._attach(keras))
+            self._hooks.enter_context(turn_on("Surefit", lambda: self._attach(keras), self.journal))
 
     def _impose_backend(self) -> None:
         wanted, scripts = self.settings.backend, os.environ.get("KERAS_BACKEND")
         if wanted is None:
+            if installed := fallback_backend(os.environ):
+                os.environ["KERAS_BACKEND"] = installed
+                self.journal.add(backend_chosen(installed))
             return
         os.environ["KERAS_BACKEND"] = wanted
         if scripts and scripts != wanted:
             summary = f"running on {wanted}, although KERAS_BACKEND was set to {scripts}"
             self.journal.add(finding("backend-overridden", summary, seen=f"Surefit was given the backend {wanted}"))
 
-    def _attach(self, keras: ModuleType) -> None:
+    def _attach(self, keras: ModuleType) -> contextlib.ExitStack:
+        """Turns on the features, now that the script has imported Keras."""
+        from surefit.distributed import joining
+        from surefit.loop.chain import chain
+
+        settings, journal, member = self.settings, self.journal, self.settings.member
         backend = self._backend = keras.backend.backend()
-        if self.settings.backend not in (None, backend):
-            summary = f"can't switch to {self.settings.backend}"
-            self.journal.add(finding("backend-already-loaded", summary, seen=f"Keras is already running on {backend}"))
-        if self._job:
-            self._job.take_place(backend)
-        consistency = self._job.consistency if self._job else None
+        if settings.backend not in (None, backend):
+            summary = f"can't switch to {settings.backend}"
+            journal.add(finding("backend-already-loaded", summary, seen=f"Keras is already running on {backend}"))
+        if member:
+            joining.take_place(backend, member, settings, journal)
         self._tell_diagnosis(backend)
-        uses_nnx = getattr(keras.config, "is_nnx_enabled", bool)()
-        fused_layers = None
-        if backend in BACKENDS and not (backend == "jax" and uses_nnx):
-            from surefit.rnn.feature import FusedRnnLayers
-
-            fused_layers = FusedRnnLayers(self.settings, self.journal, consistency)
-        # The devices are confirmed at the first step, as asking the framework now would start it.
-        if backend == "jax" and fused_layers:
-            from surefit.backends.jax.feature import Engine
-
-            self.journal.running_on(backend, self.journal.devices)
-            Engine(self.settings, self.journal, fused_layers, self._on_failed_call, consistency).attach(self.turn_on)
-        elif backend == "tensorflow" and fused_layers:
-            from surefit.backends.tensorflow.feature import Engine as TensorFlowEngine
-
-            self.journal.running_on(backend, self.journal.devices)
-            TensorFlowEngine(self.settings, self.journal, fused_layers).attach(self.turn_on)
-        elif backend == "torch" and fused_layers:
-            from surefit.backends.torch.feature import Engine as TorchEngine
-
-            devices = self.journal.devices if self.settings.member else self.settings.expected_devices()[:1]
-            self.journal.running_on(backend, devices)
-            TorchEngine(self.settings, self.journal, fused_layers, consistency).attach(self.turn_on)
-        else:
-            self.journal.running_on(backend, self.settings.expected_devices()[:1])
-            if not {"parallel", "kernels"} <= set(self.settings.off):
-                seen = f"Keras runs on {backend}" + " with NNX" * (backend == "jax")
-                did = "running stock Keras: on one device unless the script uses more, and with stock recurrent layers"
-                self.journal.add(
-                    finding("backend-not-accelerated", "nothing is shared out or fused", seen=seen, did=did)
-                )
-        self._watch_and_checkpoint(backend, fused_layers)
-        if self._job:
-            self._job.attach()
-        self.turn_on("tracebacks without Surefit's frames", calls.hide_frames_from_callers)
-        if backend != "tensorflow":
-            hook = {keras_common.FILTER_TRACEBACK: stray_ops.hook_traceback_filter}
-            self.turn_on("the check for TensorFlow operations", lambda: hooks.install(hook))
-            if "doctor" not in self.settings.off:
-                hide = functools.partial(visible_devices.keep_off_the_gpus, backend, self.journal)
-                self.turn_on("keeping TensorFlow off the GPUs", hide)
-
-    def _watch_and_checkpoint(self, backend: str, fused_layers: "FusedRnnLayers | None") -> None:
-        if self.settings.checkpoint_dir and fused_layers:
-            from surefit import checkpoints
-
-            self.turn_on("checkpoints", lambda: checkpoints.install(self.settings, self.journal, fused_layers))
-        elif self.settings.checkpoint_dir:
-            seen, did = f"Keras runs on {backend}", "training without checkpoints"
-            self.journal.add(finding("backend-not-accelerated", "nothing is checkpointed", seen=seen, did=did))
-        self._show_compiling: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-        if "watchdog" not in self.settings.off:
-            self.turn_on("the watchdog", self._start_heartbeat)
-        if fused_layers and backend != "torch":
-            self.turn_on("step fusion and timings", self._follow_steps)
-
-    def _follow_steps(self) -> contextlib.ExitStack:
-        from surefit.step_fusion import StepFusion
-
-        return StepFusion(self.journal, "fusion" not in self.settings.off, self._show_compiling).install()
-
-    def _start_heartbeat(self) -> contextlib.ExitStack:
-        from surefit.runtime.heartbeat import Heartbeat
-
-        pulse = SharedPulse(Path(self.settings.pulse_file) if self.settings.pulse_file else None)
-        heartbeat = Heartbeat(pulse, self.journal)
-        undo, self._show_compiling = heartbeat.install(), heartbeat.compiling
-        if not self.is_launched:
-            from surefit.runtime import notebook_watchdog
-
-            undo.enter_context(notebook_watchdog.start(pulse, self.settings.stall_after, self.journal))
+        if backend != "tensorflow" and "doctor" not in settings.off:
+            hide = functools.partial(visible_devices.keep_off_the_gpus, backend, journal)
+            self._hooks.enter_context(turn_on("keeping TensorFlow off the GPUs", hide, journal))
+        listed = self._features(keras, backend)
+        undo = chain(listed, journal)
+        if member and not (listed and all(feature.is_on for feature in listed if feature.shares_batches)):
+            joining.give_up_sharing(member, journal)
         return undo
+
+    def _features(self, keras: ModuleType, backend: str) -> "list[Feature]":
+        settings, journal = self.settings, self.journal
+        first_device = settings.expected_devices()[:1]
+        if _release(keras) < OLDEST_KERAS:
+            from surefit.runtime.old_keras import features_for_old_keras
+
+            journal.running_on(backend, first_device)
+            return features_for_old_keras(keras.__version__, backend, journal)
+
+        from surefit.runtime.features import features, features_without_steps
+
+        uses_nnx = backend == "jax" and getattr(keras.config, "is_nnx_enabled", bool)()
+        if backend not in BACKENDS or uses_nnx:
+            journal.running_on(backend, first_device)
+            return features_without_steps(settings, f"Keras runs on {'jax with NNX' if uses_nnx else backend}", journal)
+        # The devices are confirmed at the first step, as asking the framework now would start it.
+        journal.running_on(backend, first_device if backend == "torch" and not settings.member else journal.devices)
+        return features(settings, backend, journal)
 
     def _tell_diagnosis(self, backend: str) -> None:
         for found in self.settings.diagnosis.by_backend.get(backend, ()):

@@ -1,5 +1,1 @@
-"""Times Keras's calls, and runs many steps in one where that pays. docs/speed.md describes both."""
-
-from surefit.step_fusion.feature import StepFusion
-
-__all__ = ["StepFusion"]
+"""Runs many small steps in one program where that pays, on any backend. docs/speed.md describes it."""

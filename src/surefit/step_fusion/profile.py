@@ -23,7 +23,7 @@ class Sample(NamedTuple):
     python: float
     """What fusing spares the host."""
     hidden: float
-    """Work that goes on beside that, and takes as long when fused."""
+    """Work that goes on beside the host's, and takes as long when fused."""
     whole: float
 
 
@@ -40,7 +40,7 @@ class StepProfile:
     def __init__(self, compile_seconds: float) -> None:
         self.is_refused = False
         self.typical: Sample | None = None
-        """None while steps are being sampled."""
+        """The median sample, or None while steps are being sampled."""
         self.steps = self.runs = 0
         self.compile_seconds = compile_seconds
         self._samples: list[Sample] = []
@@ -55,7 +55,7 @@ class StepProfile:
             self.typical = Sample(*map(statistics.median, zip(*samples, strict=True)))
 
     def pays(self, sure_steps: int) -> bool:
-        """Where the future is unknown, as many steps are expected as there have been."""
+        """Whether fusing will repay its compile. Where the future is unknown, the past is taken for it."""
         if self.is_refused or self._forced or not self.typical:
             return not self.is_refused and self._forced > 1
         python, hidden, whole = self.typical
@@ -74,7 +74,7 @@ class StepProfile:
         return capacity if self._forced or not self.typical else min(capacity, int(SECONDS_A_CALL / self.typical.whole))
 
     def turns_out_slower(self, seconds_a_step: float) -> bool:
-        """Judged once, on the first fused calls."""
+        """Whether the first fused programs were all slower than single steps. This is judged once."""
         if self._forced or not self.typical or len(self._fused_seconds) == _CALLS_JUDGED:
             return False
         self._fused_seconds.append(seconds_a_step)
@@ -82,7 +82,7 @@ class StepProfile:
 
 
 class StepProfiles(dict[Hashable, StepProfile]):
-    """Of one step function, by the shape of its batches."""
+    """The profiles of one step function, by the shape of its batches."""
 
     _last: StepProfile | None = None
 

@@ -1,18 +1,24 @@
 """What the backends share of calling one train, test or predict function."""
 
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar
 
+from surefit.compat.hooks import Hook, Target
 from surefit.findings import describe_error
-from surefit.step_fusion.epoch import Epoch
+from surefit.step_fusion.epoch import Epoch, report_unfused
 from surefit.step_fusion.profile import StepProfile, StepProfiles, UnfusableError
 
 Loop = TypeVar("Loop")
 
 
 class Runner:
-    """It lives on the function, so that what it has learnt and compiled lasts from call to call."""
+    """Takes the steps of one step function, singly or fused. A subclass raises `UnfusableError` for one that it can't.
+
+    It lives on the function, so that what it has learnt and compiled lasts from call to call.
+    """
+
+    HOOKS: ClassVar[Mapping[Target, Hook]] = {}
 
     def __init__(self, function: Any) -> None:
         self.function = function
@@ -27,17 +33,17 @@ class Runner:
         raise NotImplementedError
 
     def run(self, epoch: Epoch, *arguments: Any) -> Any:
-        """In place of `function(*arguments)`."""
+        """Takes one or more steps, in place of `function(*arguments)`."""
         raise NotImplementedError
 
     def lap(self) -> float:
-        """The seconds since the last one."""
+        """The seconds since the last lap."""
         before, self._last_return = self._last_return, time.monotonic()
         return self._last_return - before
 
     def build(self, epoch: Epoch, profile: StepProfile, make: Callable[[], Loop]) -> Loop | None:
         try:
-            with epoch.call.compiling():
+            with epoch.compiling():
                 return make()
         except Exception as error:
             self.refuse(epoch, profile, str(error) if isinstance(error, UnfusableError) else describe_error(error))
@@ -46,10 +52,10 @@ class Runner:
             self.lap()
 
     def judge(self, epoch: Epoch, profile: StepProfile, steps: int) -> None:
-        """To be called as a fused call returns."""
+        """Gives fusion up if it has turned out slower. It is called as a fused program returns."""
         if profile.turns_out_slower(self.lap() / steps):
             self.refuse(epoch, profile, "fused steps turned out slower")
 
     def refuse(self, epoch: Epoch, profile: StepProfile, reason: str) -> None:
         profile.is_refused = True
-        epoch.call.report_unfused(reason)
+        report_unfused(epoch.call, epoch.journal, reason)

@@ -1,107 +1,77 @@
-"""Installs the hooks on Keras's JAX trainer. The loops of fit, evaluate and predict stay Keras's own."""
+"""The hooks on Keras's JAX trainer."""
 
 import contextlib
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from surefit.backends.feature import BackendFeature, Sharing
 from surefit.backends.jax import interrupts, weights
-from surefit.backends.jax.parallel import batches, pacing, scatters
-from surefit.backends.jax.parallel.layout import Layout, Placer
-from surefit.backends.jax.step import Services, Step
-from surefit.compat import hooks, keras_common, keras_jax
-from surefit.compat.hooks import Function, Hook
+from surefit.backends.jax.parallel import batches
+from surefit.backends.jax.parallel.layout import Placer
+from surefit.backends.jax.step import Services, Step, paced
+from surefit.backends.jax.step_runner import JaxRunner
+from surefit.compat import hooks, keras_common, keras_fit, keras_jax, keras_jax_older
+from surefit.compat.hooks import Function
 from surefit.findings import describe_error, finding
-from surefit.protocol.journal import Journal
-from surefit.protocol.settings import Settings
-from surefit.rnn.feature import FusedRnnLayers
-from surefit.runtime.calls import TurnOn, timed
-
-if TYPE_CHECKING:
-    from surefit.distributed.consistency import ConsistencyCheck
+from surefit.loop.call import Call
+from surefit.loop.feature import Proceed
 
 
-class Engine:
-    def __init__(
-        self,
-        settings: Settings,
-        journal: Journal,
-        fused_layers: FusedRnnLayers,
-        on_error: Callable[[BaseException], None],
-        consistency: "ConsistencyCheck | None",
-    ) -> None:
-        self._services = Services(journal, Placer(settings, journal), weights.Weights(), fused_layers, consistency)
-        self._off = settings.off
-        self._on_error = on_error
+class JaxFeature(BackendFeature):
+    """Makes each step function a `Step`, and keeps a model's weights safe when a call fails."""
+
+    runners = JaxRunner
+
+    def set_up(self) -> None:
+        self.sharing = [Sharing("data parallelism", self._install_sharing, self)]
+        placer = Placer(self._settings, self._journal)
+        self._services = Services(self._journal, placer, weights.Weights(), self._kernels, self._consistency)
         self._models: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._is_attached = False
 
-    def attach(self, turn_on: TurnOn) -> None:
-        if not turn_on("data parallelism and fused layers", self._install_core):
-            return
-        if "parallel" not in self._off:
-            self._services.placer.is_on = turn_on("data parallelism", _install_parallel)
-        if "kernels" in self._off or not turn_on("fused layers", self._services.fused_layers.install):
-            self._services.stock_layers_because = "kernels are off"
-
-    def _install_core(self) -> contextlib.ExitStack:
-        replacements: dict[hooks.Target, Hook] = {
-            **dict.fromkeys(keras_jax.CALLS, self._hook_call),
-            keras_jax.MAKE_FUNCTION: self._hook_make_function,
+    def install(self) -> contextlib.ExitStack:
+        trainer = keras_jax_older if keras_jax.IS_OLDER_TRAINER else keras_jax
+        replacements = {
+            **trainer.step_hooks(self._new_step),
             keras_jax.SET_ATTRIBUTE: keras_jax.hook_untracked_state,
             keras_jax.TAKE_STATE: self._services.weights.hook_taking,
-            keras_jax.RETURN_STATE: self._services.weights.hook_returning,
+            keras_fit.RETURN_STATE: self._services.weights.hook_returning,
         }
-        undo = hooks.install(replacements, needs=[keras_common.FLATTEN_LAYERS])
-        undo.callback(self._detach)
-        self._is_attached = True
+        undo = hooks.install(replacements, needs=[keras_common.FLATTEN_LAYERS, *keras_jax.STATE_NEEDS])
+        undo.callback(self._drop_steps)
         return undo
 
-    def _detach(self) -> None:
-        self._is_attached = False
+    def _install_sharing(self) -> contextlib.ExitStack:
+        replacements = {
+            keras_jax.PLACE_DATA: batches.hook_placement,
+            **keras_jax.unrolling_hooks(paced),
+            **dict.fromkeys(keras_jax.SCATTERS, batches.hook_scatter),
+        }
+        undo = hooks.install(replacements, needs=keras_jax.PARALLEL_NEEDS)
+        self._services.placer.is_on = True
+        return undo
+
+    def _new_step(self, model: Any, body: Function, make: keras_jax.Make) -> Step:
+        self._models.add(model)
+        return Step(model, body, make, self._services)
+
+    def _drop_steps(self) -> None:
         for model in list(self._models):
             keras_common.drop_step_functions(model, lambda function: isinstance(function, Step))
         self._services.weights.replicas.clear()
 
-    def _hook_make_function(self, original: Function) -> Function:
-        def make_function(model: Any, step_function: Function, out_shardings: Any = None, **options: Any) -> Step:
-            def make(body: Function, layout: Layout | None) -> Any:
-                return original(model, body, layout.of_results if layout else out_shardings, **options)
-
-            self._models.add(model)
-            return Step(model, step_function, make, self._services)
-
-        return make_function
-
-    def _hook_call(self, original: Function) -> Function:
-        def call(model: Any, *arguments: Any, **keywords: Any) -> Any:
-            if not self._is_attached:  # another library wrapped this function and still holds it
-                return original(model, *arguments, **keywords)
-            keras_common.drop_step_functions(model, keras_common.is_stock_step_function)  # made before enable()
-            with timed(original.__name__, self._services.journal):
-                try:
-                    # An input pipeline may itself call a model while a step is pulling a batch from it.
-                    with interrupts.guarded(), batches.feeding(None):
-                        return original(model, *arguments, **keywords)
-                except BaseException as error:
-                    self._put_weights_back(model, error)
-                    self._on_error(error)
-                    raise
-
-        return call
+    def around(self, proceed: Proceed, call: Call) -> Any:
+        keras_common.drop_step_functions(call.model, keras_common.is_stock_step_function)  # made before enable()
+        try:
+            # An input pipeline may itself call a model while a step is pulling a batch from it.
+            with interrupts.guarded(), batches.feeding(None):
+                return proceed(call)
+        except BaseException as error:
+            self._put_weights_back(call.model, error)
+            raise
 
     def _put_weights_back(self, model: Any, error: BaseException) -> None:
         with contextlib.suppress(RuntimeError):  # lost state can't be assigned, and is reported next
-            model.state_sync()
+            keras_fit.return_state(model)
         if isinstance(error, Exception) and weights.is_lost(keras_jax.variable_values(model)):
             summary = f"{model.name} has lost its weights"
-            self._services.journal.add(finding("weights-lost", summary, seen=describe_error(error)))
-
-
-def _install_parallel() -> contextlib.ExitStack:
-    replacements = {
-        keras_jax.PLACE_DATA: batches.hook_placement,
-        keras_jax.UNROLL_STEPS: pacing.hook_unrolling,
-        **scatters.HOOKS,
-    }
-    return hooks.install(replacements, needs=[keras_jax.KEEP_64_BITS, keras_jax.SEVERAL_BATCHES])
+            self._journal.add(finding("weights-lost", summary, seen=describe_error(error)))

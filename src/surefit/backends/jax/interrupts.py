@@ -11,7 +11,7 @@ _Handler = Callable[[int, FrameType | None], object]
 
 
 class _Guard(threading.local):
-    """Python runs signal handlers in the main thread, so they see that thread's copy of these fields."""
+    """Holds Ctrl-C back while it is entered. Signal handlers run in the main thread, and see that thread's fields."""
 
     holding = False
     owed: _Handler | None = None

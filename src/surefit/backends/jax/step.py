@@ -4,46 +4,50 @@ The first step with each batch shape is a trial: the state is backed up and the 
 tried without kernels and then on one device, so that only the script's own errors reach the script.
 """
 
+import collections
 import contextlib
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
 from surefit.backends.jax import interrupts, weights
 from surefit.backends.jax.parallel import batches
-from surefit.backends.jax.parallel.layout import Layout, Placement, Placer, default_device
-from surefit.backends.jax.parallel.pacing import paced
+from surefit.backends.jax.parallel.layout import Placement, Placer, default_device
 from surefit.backends.jax.unplaced import Unplaced
 from surefit.compat import keras_jax
 from surefit.compat.hooks import Function
 from surefit.compat.jax_arrays import uncommitted_view
-from surefit.compat.keras_jax import State
+from surefit.compat.keras_jax import Make, State
+from surefit.distributed.consistency import ConsistencyCheck
 from surefit.findings import Finding, describe_error, finding
 from surefit.protocol.journal import Journal
 from surefit.rnn.feature import FusedRnnLayers
 from surefit.rnn.scope import StepScope
 
-if TYPE_CHECKING:
-    from surefit.distributed.consistency import ConsistencyCheck
+_STEPS_IN_FLIGHT = 8
 
-Make = Callable[[Function, Layout | None], Function]
-"""Keras's own way to turn the body of one step into a function of `(state, iterator)`."""
+_in_flight: collections.deque[Any] = collections.deque()
+_queueing = threading.RLock()
 
 
 @dataclass
 class Services:
+    """What all steps of a process share."""
+
     journal: Journal
     placer: Placer
     weights: weights.Weights
     fused_layers: FusedRnnLayers
-    consistency: "ConsistencyCheck | None"
-    stock_layers_because: str | None = None
+    consistency: ConsistencyCheck | None
 
 
 @dataclass(frozen=True)
 class _Route:
+    """A way to run the step: on which devices, and whether without kernels."""
+
     placement: Placement
     stock_layers_because: str | None
 
@@ -55,13 +59,15 @@ class _Program:
     route: _Route
     feed: batches.Feed | None
     made: Function = field(init=False)
-    """As Keras made it."""
+    """The step function as Keras made it."""
     run: Function = field(init=False)
     used_kernels: bool = False
     proven_shapes: set[Any] = field(default_factory=set)
 
 
 class Step:
+    """A step function of `(state, iterator)`, which compiles Keras's step for the devices that it finds."""
+
     def __init__(self, model: Any, body: Function, make: Make, services: Services) -> None:
         self._model = model
         self._body = body
@@ -76,7 +82,9 @@ class Step:
     def __call__(self, state: State, iterator: Iterator[Any]) -> tuple[Any, State]:
         state = self.settle(state)
         with self.feeding():
-            batch = self.placed(next(iterator))
+            batch = self.placed(keras_jax.read_for_one_call(self._model, iterator))
+            if self.program.feed and not batches.is_shared_out(batch):  # as in an older `predict_on_batch`
+                batch = self.place(batch)
         return self.take(state, batch, shapes_of(batch))
 
     def settle(self, state: State) -> State:
@@ -127,7 +135,7 @@ class Step:
     def _first_route(self, placement: Placement) -> _Route:
         if len(placement.devices) > 1 and not placement.layout:
             return _Route(placement, "Surefit doesn't place this model's data")
-        return _Route(placement, self._services.stock_layers_because)
+        return _Route(placement, None)
 
     def _compile(self, route: _Route) -> _Program:
         model, layout, services = self._model, route.placement.layout, self._services
@@ -151,7 +159,7 @@ class Step:
                 program.used_kernels |= scope.used_kernels
 
         body.__name__ = getattr(self._body, "__name__", "step")  # JAX's errors and profiles show it
-        program.made = self._make(body, layout)
+        program.made = self._make(body, layout.of_results, paced) if layout else self._make(body)
         program.run = paced(program.made) if layout else program.made
         if peers:
             program.run = _with_local_outputs(program.run)
@@ -214,13 +222,13 @@ class Step:
 
 
 def _paths_in(scope: StepScope, journal: Journal) -> str:
-    """A fused layer has other collectives than a stock one."""
+    """The layers' paths, on which all hosts must agree: a fused layer has other collectives than a stock one."""
     layers = (journal.layers.get((scope.model.name, name)) for name in (scope.names or {}).values())
     return " ".join(layer.path if layer else "uncalled" for layer in layers)
 
 
 def _with_local_outputs(run: Function) -> Function:
-    """So that one process may compute with them, as a callback does, without the others."""
+    """Makes the outputs local, so that one process may compute with them alone, as a callback does."""
 
     def step(state: State, iterator: Any) -> tuple[Any, State]:
         outputs, state = run(state, iterator)
@@ -232,3 +240,25 @@ def _with_local_outputs(run: Function) -> Function:
 def shapes_of(batch: Any) -> Any:
     leaves, structure = jax.tree.flatten(list(batch) if isinstance(batch, list) else batch)
     return structure, tuple(getattr(leaf, "shape", None) for leaf in leaves)
+
+
+def paced(step_function: Function) -> Function:
+    """Queues steps that span devices one at a time, and bounds how many are in flight, across all threads.
+
+    XLA's CPU collectives deadlock when about 32 programs are queued, and any collective does if two threads queue their
+    programs in a different order on each device.
+    """
+
+    def step(state: Any, batch: Any) -> Any:
+        with _queueing:
+            while len(_in_flight) >= _STEPS_IN_FLIGHT:
+                with contextlib.suppress(RuntimeError):  # whoever queued that step gets its error, or has freed it
+                    _in_flight.popleft().block_until_ready()
+            outputs, state = step_function(state, batch)
+            if arrays := [leaf for leaf in jax.tree.leaves(outputs) if isinstance(leaf, jax.Array)]:
+                _in_flight.append(min(arrays, key=lambda array: array.size))
+            else:  # the next step takes over the state's memory, so it can't be waited on later
+                jax.block_until_ready(state)
+            return outputs, state
+
+    return step

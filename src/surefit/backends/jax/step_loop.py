@@ -8,7 +8,7 @@ import keras
 from jax.extend.core import jaxpr_as_fun
 
 from surefit.backends.jax.parallel.layout import Layout
-from surefit.backends.jax.parallel.pacing import paced
+from surefit.backends.jax.step import paced
 from surefit.compat.hooks import Function
 from surefit.compat.keras_jax import State
 from surefit.step_fusion.profile import UnfusableError
@@ -64,7 +64,7 @@ def make_loop(step: OneStep, capacity: int, keeps_all_outputs: bool, layout: Lay
                 finite_steps += (finite_steps == index) & jnp.isfinite(outputs["loss"]).all()
             return outputs, finite_steps, jax.tree.unflatten(structure, leaves)
 
-        leading = (capacity,) * keeps_all_outputs
+        leading = (capacity,) if keeps_all_outputs else ()
         blank = jax.tree.map(lambda leaf: jnp.zeros((*leading, *leaf.shape), leaf.dtype), step.outputs)
         outputs, finite_steps, state = jax.lax.fori_loop(jnp.int32(0), steps, one, (blank, jnp.int32(0), state))
         return (outputs, finite_steps), state

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -17,23 +17,47 @@ from surefit.backends.jax.unplaced import Unplaced, stack
 from surefit.compat import keras_jax, keras_loop
 from surefit.compat.hooks import Function
 from surefit.compat.keras_jax import State
-from surefit.step_fusion.epoch import Epoch, current
+from surefit.loop.call import current_call
+from surefit.step_fusion.epoch import Epoch, epochs
 from surefit.step_fusion.profile import SECONDS_A_CALL, Sample, StepProfile, UnfusableError, forced_steps
 from surefit.step_fusion.runner import Runner
 
 
 @dataclass(frozen=True)
 class _Loop:
+    """A compiled loop, and how many batches it takes."""
+
     step: step_loop.OneStep
     run: Function
     capacity: int
     profile: StepProfile
 
 
+def _hook_placement(original: Function) -> Function:
+    def place(data: Any, layouts: Any = None, is_super_batch: bool = False) -> Any:
+        epoch = epochs.get(current_call())
+        runner = epoch and epoch.reader
+        if not isinstance(runner, JaxRunner):
+            return original(data, layouts, is_super_batch)
+        if runner.keeps_on_host:
+            return Unplaced(data)
+        started = time.monotonic()
+        placed = original(data, layouts, is_super_batch)
+        runner.placing_seconds += time.monotonic() - started
+        return placed
+
+    return place
+
+
 class JaxRunner(Runner):
+    """Takes a `Step`'s steps singly until it has compiled a loop for their shape."""
+
+    HOOKS: ClassVar = {keras_jax.PLACE_DATA: _hook_placement}
     function: Step
 
-    def __init__(self, function: Step) -> None:
+    def __init__(self, function: Any) -> None:
+        if not isinstance(function, Step):
+            raise UnfusableError("the script has replaced its step function")
         super().__init__(function)
         self.keeps_on_host = False
         self.placing_seconds = 0.0
@@ -42,7 +66,7 @@ class JaxRunner(Runner):
         self._in_flight: Any = None
         """An output of the last call."""
         self._device_seconds = 0.0
-        """That the last call needs."""
+        """The seconds for which the last call keeps the device busy."""
 
     def obstacle(self) -> str | None:
         if jax.process_count() > 1:
@@ -84,8 +108,8 @@ class JaxRunner(Runner):
             return True
 
     def _count_waiting(self, epoch: Epoch, reading: float, was_idle: bool) -> None:
-        """Reading is waiting only while the device has nothing to do."""
-        epoch.call.watch.waiting_for_data += reading if was_idle else max(0.0, reading - self._device_seconds)
+        """Books reading as waiting, for as long as the device had nothing to do."""
+        epoch.call.stopwatch.waiting_for_data += reading if was_idle else max(0.0, reading - self._device_seconds)
 
     def _single(self, epoch: Epoch, state: State, batch: Any, reading: float) -> tuple[Any, State]:
         step = self.function
@@ -93,11 +117,11 @@ class JaxRunner(Runner):
         shapes = shapes_of(batch)
         if (profile := self.profiles.get((step.program, shapes))) is None:
             self.lap()
-            on_kernels = epoch.call.journal.seconds_on_kernels
-            with epoch.call.compiling():
+            on_kernels = epoch.journal.seconds_on_kernels
+            with epoch.compiling():
                 outputs, state = step.take(state, batch, shapes)
             self.profiles[step.program, shapes] = profile = StepProfile(
-                self.lap() - (epoch.call.journal.seconds_on_kernels - on_kernels)
+                self.lap() - (epoch.journal.seconds_on_kernels - on_kernels)
             )
             self._in_flight = None
         else:
@@ -188,7 +212,7 @@ class JaxRunner(Runner):
 
 
 def _must_repeat(device: Any) -> bool:
-    """The clock decides when fusion begins, which must not show where stock Keras gives the same bits on each run."""
+    """Whether stock Keras gives the same bits on each run. When fusion begins must then not show."""
     return device.platform == "cpu" or "deterministic" in os.environ.get("XLA_FLAGS", "")
 
 
@@ -213,28 +237,3 @@ def _read_alike(epoch: Epoch, first: Unplaced, most: int) -> tuple[list[Unplaced
 
 def _an_array(outputs: Any) -> Any:
     return next((leaf for leaf in jax.tree.leaves(outputs) if isinstance(leaf, jax.Array)), None)
-
-
-def _hook_placement(original: Function) -> Function:
-    def place(data: Any, layouts: Any = None, is_super_batch: bool = False) -> Any:
-        call = current.get()
-        runner = call and call.epoch and call.epoch.reader
-        if not isinstance(runner, JaxRunner):
-            return original(data, layouts, is_super_batch)
-        if runner.keeps_on_host:
-            return Unplaced(data)
-        started = time.monotonic()
-        placed = original(data, layouts, is_super_batch)
-        runner.placing_seconds += time.monotonic() - started
-        return placed
-
-    return place
-
-
-def runner_for(function: Any) -> Runner:
-    if not isinstance(function, Step):
-        raise UnfusableError("the script has replaced its step function")
-    return JaxRunner(function)
-
-
-HOOKS = {keras_jax.PLACE_DATA: _hook_placement}

@@ -9,6 +9,8 @@ import numpy as np
 
 
 class Unplaced:
+    """A batch on the host, as its leaves."""
+
     __slots__ = ("form", "leaves", "structure")
 
     def __init__(self, batch: Any) -> None:
@@ -19,11 +21,11 @@ class Unplaced:
             self.structure,
             *[(leaf.shape, leaf.dtype) if type(leaf) is np.ndarray else None for leaf in self.leaves],
         )
-        """Batches of one form can share a stack, if `is_stackable`."""
+        """Its structure, shapes and types. Batches of one form can share a stack, if `is_stackable`."""
 
     @property
     def is_stackable(self) -> bool:
-        """To Keras a sparse matrix is a leaf, and to JAX its parts are."""
+        """Whether all leaves are dense. To Keras a sparse matrix is a leaf, and to JAX its parts are."""
         return all(leaf is None or type(leaf) is np.ndarray for leaf in keras.tree.flatten(self.batch))
 
     @property

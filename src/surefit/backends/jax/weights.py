@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from surefit.backends.jax.parallel.layout import Placement
-from surefit.backends.jax.parallel.replicas import Replicas
+from surefit.backends.jax.parallel.layout import Layout, Placement
 from surefit.compat import keras_jax
 from surefit.compat.hooks import Function
+from surefit.compat.jax_arrays import uncommitted_view
 from surefit.compat.keras_jax import State
 
 _LARGEST_BACKUP_BYTES = 1 << 30  # beyond this, the copy itself could exhaust the host's memory
@@ -23,19 +23,57 @@ _LARGEST_BACKUP_BYTES = 1 << 30  # beyond this, the copy itself could exhaust th
 
 @dataclass
 class StatePlacement:
-    """The state of one model, from when Keras takes it until Keras puts it back."""
+    """Where one model's state lies, from when Keras takes it until Keras puts it back."""
 
     placement: Placement | None = None
     """Where a step has put it; None until one has."""
 
 
+class Replicas:
+    """Moves a model's state onto the devices for a call, and home afterwards.
+
+    Between calls the weights are ordinary arrays on one device, so the script's own code sees what it would without
+    Surefit. The copies on the other devices are remembered, so a loop of `train_on_batch` calls moves nothing.
+    """
+
+    def __init__(self) -> None:
+        self._behind_view: dict[int, tuple[weakref.ref[jax.Array], jax.Array]] = {}
+
+    def replicate(self, state: State, layout: Layout) -> State:
+        def spread(array: Any) -> Any:
+            _, replicated = self._behind_view.get(id(array), (None, array))
+            if getattr(replicated, "sharding", None) == layout.replicated:
+                return replicated
+            return layout.put(array, layout.replicated)
+
+        return tuple(jax.tree.map(spread, state))
+
+    def bring_home(self, state: State) -> State:
+        return tuple(jax.tree.map(self._view, state))
+
+    def clear(self) -> None:
+        self._behind_view.clear()
+
+    def _view(self, array: Any) -> Any:
+        if not getattr(array, "committed", False) or array.is_deleted():
+            return array
+        if not array.is_fully_replicated:  # a step that isn't jitted leaves per-row state, as of an RNN, shared out
+            array = jax.device_put(array, jax.NamedSharding(array.sharding.mesh, jax.sharding.PartitionSpec()))
+        view = uncommitted_view(array)
+        key = id(view)
+        self._behind_view[key] = weakref.ref(view, lambda _: self._behind_view.pop(key, None)), array
+        return view
+
+
 class Weights:
+    """Knows where each model's state lies while Keras has it out."""
+
     def __init__(self) -> None:
         self.replicas = Replicas()
         self._placed: weakref.WeakKeyDictionary[Any, StatePlacement] = weakref.WeakKeyDictionary()
 
     def placement_of(self, model: Any) -> StatePlacement:
-        """A script that calls `model.train_function` itself passes state that Keras never took."""
+        """Where the state lies. A script that calls `model.train_function` itself passes some that Keras never took."""
         return self._placed.get(model) or StatePlacement()
 
     def hook_taking(self, original: Function) -> Function:

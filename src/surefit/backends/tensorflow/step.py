@@ -20,6 +20,8 @@ _STEP_METHODS = ("train_step", "test_step", "compute_loss")
 
 
 class SplittingStrategy:
+    """Runs a step once on the whole batch, with each layer's call split among the devices where that is exact."""
+
     def __init__(self, model: Any, placement: Placement, journal: Journal) -> None:
         self._model = model
         self._placement = placement

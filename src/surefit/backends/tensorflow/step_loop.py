@@ -10,20 +10,22 @@ from surefit.step_fusion.profile import SECONDS_A_CALL, StepProfile, UnfusableEr
 
 
 class Carried(NamedTuple):
-    """From one step of the loop to the next."""
+    """What one step of the loop hands to the next."""
 
     steps: Any
     finite_steps: Any
     reading_seconds: Any
     has_read: Any
     has_batch: Any
-    """After the loop: one of another shape ended the run, and has yet to be used."""
+    """After the loop, whether a batch of another shape ended the run, and has yet to be used."""
     fits: Any
     batch: Any
     outputs: Any
 
 
 class Loop:
+    """The graph of single steps inside a `tf.while_loop`, which also reads the batches."""
+
     def __init__(self, traced: Any, iterator: Any, batch: Any, predicts: bool, profile: StepProfile) -> None:
         if not isinstance(iterator, tf.data.Iterator):
             raise UnfusableError("the script's own strategy distributes its batches")
@@ -112,7 +114,7 @@ def _read(iterator: Any, shapes: list[Any], otherwise: Any) -> Any:
 
 
 def _joined(rows: Any, steps: Any) -> Any:
-    """A step may predict any number of rows, so they are concatenated and not stacked."""
+    """The steps' predictions. A step may predict any number of rows, so they are concatenated and not stacked."""
     used = tf.raw_ops.TensorListResize(input_handle=rows.flow, size=steps)
     joined = tf.raw_ops.TensorListConcatV2
     return tf.cond(

@@ -1,26 +1,30 @@
 """Steps on TensorFlow. A fused call reads its batches inside the graph, from the iterator that prefetches them."""
 
+import contextlib
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
-import keras
 import tensorflow as tf
-from packaging.version import Version
 
 from surefit.backends.tensorflow.step_loop import Loop
-from surefit.compat import hooks, keras_loop
+from surefit.compat import keras_loop, keras_tensorflow
 from surefit.step_fusion.epoch import Epoch
 from surefit.step_fusion.profile import Sample, StepProfile, UnfusableError
 from surefit.step_fusion.runner import Runner
 
 
 class TensorFlowRunner(Runner):
-    def __init__(self, function: Any, traced: Any) -> None:
+    """Takes the steps of Keras's own step function singly, until it has built a loop for their shape."""
+
+    def __init__(self, function: Any) -> None:
         super().__init__(function)
-        self._traced = traced
+        self._traced = keras_loop.traced_step(function)
+        if self._traced is None:
+            raise UnfusableError("its step runs eagerly, or the script has replaced it")
+        self._reads_in_its_graph = keras_loop.reads_in_its_graph(function)
         self._loops: dict[StepProfile, Loop | None] = {}
-        self._reading = self._thread_seconds = 0.0
+        self._reading = self._thread_seconds = self._tracing_seconds = 0.0
 
     def obstacle(self) -> str | None:
         return "TensorFlow runs functions eagerly" if tf.config.functions_run_eagerly() else None
@@ -29,12 +33,18 @@ class TensorFlowRunner(Runner):
         started = time.monotonic()
         optional = epoch.batches.get_next_as_optional()
         self._reading = time.monotonic() - started
-        epoch.call.watch.waiting_for_data += self._reading
+        epoch.call.stopwatch.waiting_for_data += self._reading
         if not optional.has_value():
             raise StopIteration
         return optional.get_value()
 
     def run(self, epoch: Epoch, source: Any) -> Any:
+        if source is epoch and self._reads_in_its_graph:
+            with self._booking_traces(epoch):
+                if not (epoch.may_fuse and isinstance(epoch.batches, tf.data.Iterator)):  # reading here costs more
+                    return self.function(epoch.batches)
+                if not epoch.kind:  # the one trace that Keras would make, which serves every shape
+                    self._traced.get_concrete_function(keras_tensorflow.batch_spec(epoch.batches))
         if source is epoch:
             batch = next(epoch)
         elif epoch.call.phase == "predict":  # it reads the batch itself
@@ -65,8 +75,19 @@ class TensorFlowRunner(Runner):
             )
         return outputs
 
+    @contextlib.contextmanager
+    def _booking_traces(self, epoch: Epoch) -> Iterator[None]:
+        if epoch.step:
+            yield
+            return
+        traces, started = self._traced.experimental_get_tracing_count(), time.monotonic()
+        yield
+        if traces != self._traced.experimental_get_tracing_count():
+            self._tracing_seconds = time.monotonic() - started
+            epoch.call.stopwatch.compiling += self._tracing_seconds
+
     def _form(self, epoch: Epoch, batch: Any) -> Hashable:
-        """A loop serves one kind of iterator and one shape of batch."""
+        """What one loop serves: a kind of iterator, and a shape of batch."""
         epoch.kind = epoch.kind or str(epoch.batches.element_spec)
         return epoch.kind, *(tuple(getattr(leaf, "shape", ())) for leaf in tf.nest.flatten(batch))
 
@@ -74,29 +95,31 @@ class TensorFlowRunner(Runner):
         return self.function([batch] if epoch.call.phase == "predict" else iter([batch]))
 
     def _sample(self, epoch: Epoch, profile: StepProfile) -> None:
-        """TensorFlow computes in threads of its own, so this thread's time is Python's, or the input pipeline's."""
+        """Times a step. TensorFlow computes in its own threads, so this one's time is Python's or the input's."""
         before, self._thread_seconds, whole = self._thread_seconds, time.thread_time(), self.lap()
         if epoch.step > 1:  # before an epoch's first step lie the callbacks
             stepping = whole - self._reading
             profile.add(Sample(min(self._thread_seconds - before, stepping), max(0.0, self._reading - stepping), whole))
 
     def _first(self, epoch: Epoch, batch: Any) -> tuple[Any, StepProfile]:
-        """After a few shapes TensorFlow has a graph that takes them all, but XLA compiles each."""
-        traces, on_kernels = self._traced.experimental_get_tracing_count(), epoch.call.journal.seconds_on_kernels
+        """Takes a shape's first step. After a few shapes one graph takes them all, but XLA compiles each."""
+        traces, on_kernels = self._traced.experimental_get_tracing_count(), epoch.journal.seconds_on_kernels
         self.lap()
         try:
             outputs = self._single(epoch, batch)
         finally:
             seconds = self.lap()
             if epoch.call.model.jit_compile or traces != self._traced.experimental_get_tracing_count():
-                epoch.call.watch.compiling += seconds
-        seconds -= epoch.call.journal.seconds_on_kernels - on_kernels  # a loop costs about what the first graph did
-        return outputs, StepProfile(max([seconds, *(profile.compile_seconds for profile in self.profiles.values())]))
+                epoch.call.stopwatch.compiling += seconds
+        seconds -= epoch.journal.seconds_on_kernels - on_kernels  # a loop costs about what the first graph did
+        return outputs, StepProfile(
+            max([seconds, self._tracing_seconds, *(profile.compile_seconds for profile in self.profiles.values())])
+        )
 
     def _fused(self, epoch: Epoch, loop: Loop, profile: StepProfile, first: Any, most: int) -> Any:
         result = loop.run(epoch.batches, first, most)
         epoch.took(result.steps)
-        epoch.call.watch.waiting_for_data += float(result.reading_seconds)
+        epoch.call.stopwatch.waiting_for_data += float(result.reading_seconds)
         epoch.finite_steps = result.finite_steps
         if result.has_batch:
             epoch.held.append(result.batch)
@@ -104,14 +127,3 @@ class TensorFlowRunner(Runner):
             epoch.deferred_error = StopIteration()
         self.judge(epoch, profile, result.steps)
         return result.outputs
-
-
-def runner_for(function: Any) -> Runner:
-    if Version(keras.__version__).release < (3, 16):
-        raise UnfusableError(f"it needs Keras 3.16, and this is {keras.__version__}")
-    if (traced := keras_loop.traced_step(function)) is None:
-        raise UnfusableError("its step runs eagerly, or the script has replaced it")
-    return TensorFlowRunner(function, traced)
-
-
-HOOKS: dict[hooks.Target, hooks.Hook] = {}

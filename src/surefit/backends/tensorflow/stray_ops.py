@@ -1,14 +1,21 @@
 """Recognises an error that comes from TensorFlow code in a model that runs on another backend."""
 
+import contextlib
 import re
 import sys
 import traceback
 from types import TracebackType
+from typing import Any
 
+from surefit.compat import hooks
 from surefit.compat.hooks import Function
-from surefit.compat.keras_common import MODEL_CODE
+from surefit.compat.keras_common import FILTER_TRACEBACK, MODEL_CODE
 from surefit.findings import Finding, finding
+from surefit.loop.call import Call
+from surefit.loop.feature import Feature, Proceed
 from surefit.loop.tracebacks import OWN_FILES, chain
+from surefit.protocol.journal import Journal
+from surefit.protocol.settings import Settings
 
 _EVIDENCE = "_surefit_tensorflow_call"
 _TENSORFLOW_CODE = "/tensorflow/python/"
@@ -21,8 +28,29 @@ _MESSAGES = {
 }
 
 
-def hook_traceback_filter(original: Function) -> Function:
-    """Keras cuts TensorFlow's frames out of a traceback, so look at them first."""
+class StrayTensorFlowOps(Feature):
+    """Keeps the evidence for `explain`, and in a notebook gives its finding as a call fails."""
+
+    name = "the check for TensorFlow operations"
+
+    def __init__(self, backend: str, settings: Settings, journal: Journal) -> None:
+        self._backend, self._journal = backend, journal
+        self._is_launched = settings.events_file is not None  # then the cause follows the traceback
+
+    def install(self) -> contextlib.ExitStack:
+        return hooks.install({FILTER_TRACEBACK: _hook_traceback_filter})
+
+    def around(self, proceed: Proceed, call: Call) -> Any:
+        try:
+            return proceed(call)
+        except Exception as error:
+            if not self._is_launched and (cause := explain(error, self._backend)):
+                self._journal.add(cause)
+            raise
+
+
+def _hook_traceback_filter(original: Function) -> Function:
+    """Looks at TensorFlow's frames before Keras cuts them out of a traceback."""
 
     def process(tb: TracebackType | None) -> object:
         error = sys.exception()
@@ -34,7 +62,7 @@ def hook_traceback_filter(original: Function) -> Function:
 
 
 def explain(error: BaseException, backend: str) -> Finding | None:
-    for link in chain(error):
+    for link in chain(error) if "tensorflow" in sys.modules else ():
         said = (meaning for pattern, meaning in _MESSAGES.items() if re.search(pattern, str(link.args[:1])))
         if seen := getattr(link, _EVIDENCE, None) or _tensorflow_call(link.__traceback__) or next(said, None):
             summary = f"the model uses TensorFlow operations, and Keras runs on {backend}"

@@ -81,7 +81,7 @@ def check(model: Any, training: Any, data: Any, batch_size: int | None, strategy
 
 
 def _with_sizes_of(known: Any, doubted: Any) -> Any:
-    """A step may need a size that the validation data has but doesn't declare."""
+    """`doubted` with the sizes of `known`. A step may need one that the validation data has but doesn't declare."""
 
     def fill(position: int, spec: Any) -> Any:
         model = known_leaves[position] if position < len(known_leaves) else None

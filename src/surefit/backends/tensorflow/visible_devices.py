@@ -12,7 +12,7 @@ from surefit.protocol.journal import Journal
 
 
 def keep_off_the_gpus(backend: str, journal: Journal) -> contextlib.ExitStack | None:
-    """Where it only feeds data to another backend, it would still take most of their memory.
+    """Hides the GPUs from a TensorFlow that only feeds another backend, and would take most of their memory.
 
     This acts once TensorFlow lists its devices, as listing them now would start CUDA before the script configures it.
     The script's own `set_visible_devices` comes after that, and so it wins.

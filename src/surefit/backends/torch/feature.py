@@ -1,46 +1,34 @@
-"""Installs the hooks on Keras's torch trainer, which share out its steps and fuse recurrent layers in them."""
+"""The hooks on Keras's torch trainer."""
 
 import contextlib
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import torch
 
+from surefit.backends.feature import BackendFeature, Sharing
 from surefit.compat import hooks, keras_common, keras_torch, torch_internals
 from surefit.compat.hooks import Function
 from surefit.findings import finding
-from surefit.protocol.journal import Journal
-from surefit.protocol.settings import Settings
 from surefit.rnn.feature import FusedRnnLayers
 from surefit.rnn.scope import StepScope
-from surefit.runtime.calls import TurnOn
-
-if TYPE_CHECKING:
-    from surefit.distributed.consistency import ConsistencyCheck
 
 
-class Engine:
-    def __init__(
-        self, settings: Settings, journal: Journal, fused_layers: FusedRnnLayers, consistency: "ConsistencyCheck | None"
-    ) -> None:
-        self._fused_layers = fused_layers
-        self._settings = settings
-        self._journal = journal
-        self._consistency = consistency
-        self._stock_because: str | None = None
+class TorchFeature(BackendFeature):
+    """Wraps each step function, so that its layers take kernels and a job's processes share its work."""
+
+    def set_up(self) -> None:
+        self.sharing = [Sharing("data parallelism", _install_sharing, self)] if self._consistency else []
         self._models: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def attach(self, turn_on: TurnOn) -> None:
-        settings = self._settings
-        if not turn_on("shared steps and fused layers", self._install):
-            return
-        if not (self._consistency or settings.is_kept_to_one_process):
+    def install(self) -> contextlib.ExitStack:
+        replacements = dict.fromkeys(keras_torch.MAKE_FUNCTIONS, self._hook_make_function)
+        undo = hooks.install(replacements, needs=[keras_common.FLATTEN_LAYERS, torch_internals.SAVED_TENSOR_HOOKS])
+        undo.callback(self._drop_steps)
+        if not (self._consistency or self._settings.is_kept_to_one_process):
             self._report_idle_devices()
-        elif self._consistency and not turn_on("sharing out batches", _install_splitting):
-            self._consistency = None
-        if "kernels" in settings.off or not turn_on("fused layers", self._fused_layers.install):
-            self._stock_because = "kernels are off"
+        return undo
 
     def _report_idle_devices(self) -> None:
         settings, devices = self._settings, len(self._settings.expected_devices())
@@ -53,56 +41,43 @@ class Engine:
                 finding("backend-not-accelerated", "batches aren't shared out", seen=seen, did=did, fix=fix)
             )
 
-    def _install(self) -> contextlib.ExitStack:
-        replacements = dict.fromkeys(keras_torch.MAKE_FUNCTIONS, self._hook_make_function)
-        undo = hooks.install(replacements, needs=[keras_common.FLATTEN_LAYERS, torch_internals.SAVED_TENSOR_HOOKS])
-        undo.callback(self._detach)
-        return undo
-
-    def _detach(self) -> None:
+    def _drop_steps(self) -> None:
         for model in list(self._models):
             keras_common.drop_step_functions(model, lambda function: isinstance(function, _Step))
 
     def _hook_make_function(self, original: Function) -> Function:
         attribute = original.__name__.removeprefix("make_")
+        phase = attribute.partition("_")[0]
 
         def make_function(model: Any, force: bool = False) -> Any:
             original(model, force)
             function = getattr(model, attribute)
             if not isinstance(function, _Step):
                 self._models.add(model)
-                if self._consistency:
+                if self._consistency and any(feature.is_on for feature in self.sharing):
                     from surefit.backends.torch.step import SharedStep
 
-                    trains = attribute == "train_function"
-                    function = SharedStep(model, function, trains, self._consistency, self._journal)
-                setattr(
-                    model,
-                    attribute,
-                    _Step(model, attribute.partition("_")[0], function, self._fused_layers, self._stock_because),
-                )
+                    function = SharedStep(model, function, phase == "train", self._consistency, self._journal)
+                setattr(model, attribute, _Step(model, phase, function, self._kernels))
             return getattr(model, attribute)
 
         return make_function
 
 
-def _install_splitting() -> contextlib.ExitStack:
+def _install_sharing() -> contextlib.ExitStack:
     from surefit.backends.torch.parallel import splitting  # a lone process needn't load it
 
+    hooks.check(keras_torch.PARALLEL_NEEDS)
     return splitting.install()
 
 
 class _Step:
     """A model's train, test or predict function under Surefit."""
 
-    def __init__(
-        self, model: Any, phase: str, function: Function, fused_layers: FusedRnnLayers, stock_because: str | None
-    ) -> None:
-        self._model, self._phase = model, phase
-        self._function = function
-        self._fused_layers = fused_layers
+    def __init__(self, model: Any, phase: str, function: Function, kernels: FusedRnnLayers) -> None:
+        self._model, self._phase, self._function, self._kernels = model, phase, function, kernels
         is_compiled = model.jit_compile and not model.run_eagerly
-        self._stock_because = stock_because or ("jit_compile=True gives it to torch.compile" if is_compiled else None)
+        self._stock_because = "jit_compile=True gives it to torch.compile" if is_compiled else None
         self._devices: tuple[Any, ...] = ()
         self._names: dict[Any, str] | None = None
 
@@ -110,6 +85,6 @@ class _Step:
         if self._names is None:  # looked up once, since the steps are short and bound by Python
             self._devices = (keras.ops.zeros(()).device,)
         scope = StepScope(self._model, self._phase, self._devices, self._stock_because, names=self._names)
-        with self._fused_layers.during(scope):
+        with self._kernels.during(scope):
             self._names = scope.names
             return self._function(data)

@@ -26,6 +26,8 @@ def group_of(member: Member) -> Group:
 
 
 class SharedStep:
+    """A step function whose layer calls are split among the job's processes."""
+
     def __init__(
         self, model: Any, function: Function, trains: bool, consistency: ConsistencyCheck, journal: Journal
     ) -> None:
@@ -34,7 +36,7 @@ class SharedStep:
 
     @functools.cached_property
     def _splitter(self) -> Splitter:
-        """Not before a step is shared, since connecting waits for all processes."""
+        """The splitter, made when a step is first shared, since connecting waits for all processes."""
         if self._trains:
             warn_of_overflows(self._model, self._journal)
         return Splitter(
@@ -72,7 +74,7 @@ class SharedStep:
         return results
 
     def _even_out(self, layers: list[Any]) -> None:
-        """GPUs may round one computation differently, and weights whose gradients weren't summed would drift apart."""
+        """Copies rank 0's weights of layers that ran whole. GPUs may round differently, and would drift apart."""
         weights = _weights_of(layers)
         if weights and getattr(self._model.optimizer, "global_clipnorm", None):  # it spreads the difference to all
             weights = _weights_of([*layers, self._model])

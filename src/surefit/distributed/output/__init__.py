@@ -5,29 +5,25 @@ import contextlib
 import functools
 from typing import Any
 
-from surefit.compat import hooks
-from surefit.distributed.output import callbacks, printing, saving
+from surefit.compat import hooks, keras_output
+from surefit.compat.hooks import Function, Hook, Target
+from surefit.distributed.output import callbacks, saving
 from surefit.distributed.output.access_order import FileAccessOrder
 from surefit.distributed.output.files import Files, Writer
 from surefit.distributed.store import store_of
+from surefit.loop.call import Call
+from surefit.loop.feature import Feature, Proceed
 from surefit.protocol.job import Member
 from surefit.protocol.journal import Journal
-from surefit.runtime.calls import TurnOn
 
-__all__ = ["align", "attach", "write"]
+__all__ = ["SharedFiles", "align", "write"]
 
 _installed: list[tuple[Files, FileAccessOrder]] = []
 
 
-def attach(member: Member, journal: Journal, turn_on: TurnOn) -> None:
-    if not member.leads:
-        turn_on("progress from one process", printing.silence)
-    turn_on("files from one process", lambda: _install(member, journal))
-
-
-def align(meeting: int) -> None:
-    for _, turns in _installed:
-        turns.align(meeting)
+def align(barrier: int) -> None:
+    for _, order in _installed:
+        order.align(barrier)
 
 
 def write(path: Any, writer: Writer) -> None:
@@ -38,15 +34,48 @@ def write(path: Any, writer: Writer) -> None:
         writer(path)
 
 
-def _install(member: Member, journal: Journal) -> contextlib.ExitStack:
-    with contextlib.ExitStack() as undo:
-        turns = FileAccessOrder(functools.partial(store_of, member), member.rank, member.size)
-        undo.callback(turns.close)
-        atexit.register(turns.close)  # it runs before JAX's own, which waits for the other processes
-        undo.callback(atexit.unregister, turns.close)
-        files = Files(member, turns, journal)
-        undo.callback(files.close)
-        undo.enter_context(hooks.install(saving.replacements(files, turns) | callbacks.replacements(files, journal)))
-        _installed.append((files, turns))
-        undo.callback(_installed.remove, (files, turns))
-        return undo.pop_all()
+class SharedFiles(Feature):
+    """Lets rank 0 alone print Keras's progress, and write the files that all processes ask for."""
+
+    name = "progress and files from one process"
+
+    def __init__(self, member: Member, journal: Journal) -> None:
+        self._member, self._journal = member, journal
+
+    def install(self) -> contextlib.ExitStack:
+        member, journal = self._member, self._journal
+        with contextlib.ExitStack() as undo:
+            order = self._order = FileAccessOrder(functools.partial(store_of, member), member.rank, member.size)
+            undo.callback(order.close)
+            atexit.register(order.close)  # it runs before JAX's own, which waits for the other processes
+            undo.callback(atexit.unregister, order.close)
+            files = Files(member, order, journal)
+            undo.callback(files.close)
+            replacements = saving.replacements(files) | callbacks.replacements(files, journal)
+            undo.enter_context(hooks.install(replacements | ({} if member.leads else _MUTE), keras_output.NEEDS))
+            _installed.append((files, order))
+            undo.callback(_installed.remove, (files, order))
+            return undo.pop_all()
+
+    def around(self, proceed: Proceed, call: Call) -> Any:
+        self._order.tick()
+        return proceed(call)
+
+    def on_step_begin(self, proceed: Proceed, call: Call, batch: int, logs: Any = None) -> None:
+        proceed(call, batch, logs)
+        self._order.tick()  # last, so that a process that waits in the step is past whatever its callbacks saved
+
+
+def _say_nothing(*arguments: Any, **keywords: Any) -> None:
+    pass
+
+
+def _hook_summary(original: Function) -> Function:
+    return lambda model, *, print_fn=None, **keywords: original(model, print_fn=print_fn or _say_nothing, **keywords)
+
+
+_MUTE: dict[Target, Hook] = {
+    keras_output.PRINT: lambda _: functools.partial(_say_nothing),
+    keras_output.PRINT_SUMMARY: _hook_summary,
+}
+"""What keeps Keras quiet after rank 0. What the script prints itself is left alone."""

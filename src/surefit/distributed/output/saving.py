@@ -1,4 +1,4 @@
-"""Hooks Keras's functions that save, load and download, and counts the moments between them."""
+"""Hooks Keras's functions that save, load and download."""
 
 import contextlib
 import functools
@@ -7,13 +7,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from surefit.compat import hooks, keras_common, keras_output
+from surefit.compat import hooks, keras_output
 from surefit.compat.hooks import Function, Hook, Target
-from surefit.distributed.output.access_order import FileAccessOrder
 from surefit.distributed.output.files import Files
 
 
-def replacements(files: Files, turns: FileAccessOrder) -> dict[Target, Hook]:
+def replacements(files: Files) -> dict[Target, Hook]:
     functions: dict[Target, Hook] = {
         **dict.fromkeys(keras_output.SAVES, functools.partial(_hook_save, files)),
         **dict.fromkeys(keras_output.LOADS, functools.partial(_hook_load, files)),
@@ -21,26 +20,8 @@ def replacements(files: Files, turns: FileAccessOrder) -> dict[Target, Hook]:
     }
     return {
         **{name: hook for target, hook in functions.items() for name in keras_output.under_all_names(target)},
-        **{Target("keras:Model", name): functools.partial(_hook_call, turns) for name in keras_common.CALL_NAMES},
-        **dict.fromkeys(keras_output.STEP_BEGINS, functools.partial(_hook_step, turns)),
         keras_output.MAKE_FOLDERS: _hook_make_folders,
     }
-
-
-def _hook_call(turns: FileAccessOrder, original: Function) -> Function:
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        turns.tick()
-        return original(*arguments, **keywords)
-
-    return call
-
-
-def _hook_step(turns: FileAccessOrder, original: Function) -> Function:
-    def on_batch_begin(callbacks: Any, batch: int, logs: Any = None) -> None:
-        original(callbacks, batch, logs)
-        turns.tick()  # last, so that a process that waits in the step is past whatever its callbacks saved
-
-    return on_batch_begin
 
 
 def _binder(original: Function) -> Function:

@@ -24,16 +24,18 @@ from surefit.compat.hooks import Function
 from surefit.findings import finding
 from surefit.protocol.journal import Journal
 
+_INT32 = np.iinfo(np.int32)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Padded:
-    """To JAX a node whose true size is static; to Keras a leaf, which it may index by step."""
+    """An array with padded rows: to JAX a node whose true size is static, to Keras a leaf that it may index."""
 
     array: Any
     rows: int = field(metadata={"static": True})
     axis: int = field(metadata={"static": True})
-    """Counted from the end, so that it stays right when Keras takes one step out of a stack."""
+    """The rows' axis, counted from the end so that it stays right when Keras takes one step out of a stack."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -61,7 +63,7 @@ _feed: ContextVar[Feed | None] = ContextVar("surefit_feed", default=None)
 
 @contextlib.contextmanager
 def feeding(feed: Feed | None) -> Iterator[None]:
-    """Only a step that will unpad may receive padding, so batches that Keras takes to build a model never do."""
+    """Sends the batches read within to `feed`. Only a step that will unpad may get padding, so building never does."""
     token = _feed.set(feed)
     try:
         yield
@@ -70,19 +72,21 @@ def feeding(feed: Feed | None) -> Iterator[None]:
 
 
 def hook_placement(original: Function) -> Function:
-    keep_64_bits = keras_jax.KEEP_64_BITS.find()
-
     def place(data: Any, layouts: Any = None, is_super_batch: bool = False) -> Any:
         feed, axis = _feed.get(), int(is_super_batch)
         if feed is not None:
             if feed.on_batch:
                 feed.on_batch(data)
-            return keras.tree.map_structure(lambda leaf: _share_out(leaf, axis, feed), keep_64_bits(data))
+            return keras.tree.map_structure(lambda leaf: _share_out(leaf, axis, feed), keras_jax.keep_64_bits(data))
         if _stock_would_refuse(data, axis):
-            return keras.tree.map_structure(jax.device_put, keep_64_bits(data))
+            return keras.tree.map_structure(jax.device_put, keras_jax.keep_64_bits(data))
         return original(data, layouts, is_super_batch)
 
     return place
+
+
+def is_shared_out(batch: Any) -> bool:
+    return all(isinstance(getattr(leaf, "sharding", None), jax.NamedSharding) for leaf in jax.tree.leaves(batch))
 
 
 def unpad(batch: Any, layout: Layout) -> Any:
@@ -97,9 +101,8 @@ def unpad(batch: Any, layout: Layout) -> Any:
 
 def gather(batch: Any) -> Any:
     """A batch that was shared out, as stock Keras would have placed it."""
-    several = keras_jax.SEVERAL_BATCHES.find()
-    if isinstance(batch, several):
-        return several(map(gather, batch))
+    if keras_jax.is_batch_list(batch):
+        return type(batch)(map(gather, batch))
 
     def fetch(leaf: Any) -> Any:
         array = leaf.array if isinstance(leaf, Padded) else leaf
@@ -157,3 +160,20 @@ def _stock_would_refuse(data: Any, axis: int) -> bool:
     shares = distribution.device_mesh.shape[0]
     leaves = [leaf for leaf in keras.tree.flatten(data) if leaf is not None]
     return any(isinstance(leaf, JAXSparse) or np.ndim(leaf) <= axis or leaf.shape[axis] % shares for leaf in leaves)
+
+
+def hook_scatter(original: Function) -> Function:
+    """Gives every scatter int32 indices.
+
+    XLA's partitioner pads unevenly split indices with an int32 constant, and aborts the process if they have another
+    type. The gradients of `sort`, `median` and an int64 `Embedding` are such scatters.
+    """
+
+    def bind(operand: Any, indices: Any, *rest: Any, **parameters: Any) -> Any:
+        if indices.dtype != np.int32 and all(isinstance(size, int) and size < _INT32.max for size in operand.shape):
+            own = np.iinfo(indices.dtype)  # an index that is out of bounds must stay so
+            low, high = (np.array(bound, own.dtype) for bound in (max(own.min, _INT32.min), min(own.max, _INT32.max)))
+            indices = jax.lax.convert_element_type(jax.lax.clamp(low, indices, high), np.int32)
+        return original(operand, indices, *rest, **parameters)
+
+    return bind

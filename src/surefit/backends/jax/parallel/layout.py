@@ -19,12 +19,14 @@ from surefit.protocol.settings import Settings
 
 @dataclass(frozen=True)
 class Layout:
+    """A mesh on which state is replicated and rows are shared out."""
+
     mesh: Mesh
     axis: str
     """The axis of the mesh along which rows are shared out."""
     is_scripts_own: bool = False
     through_host: bool = False
-    """NCCL's switch for peer copies doesn't cover JAX's own copies from one GPU to another."""
+    """Whether to copy by way of the host. NCCL's switch for peer copies doesn't cover JAX's own."""
 
     def put(self, arrays: Any, sharding: NamedSharding) -> Any:
         arrays = jax.device_get(arrays) if self.through_host else arrays
@@ -38,7 +40,7 @@ class Layout:
 
     @property
     def of_results(self) -> tuple[NamedSharding | None, NamedSharding]:
-        """A step's outputs, which every host must have whole, and its state."""
+        """The shardings of a step's outputs, which every host must have whole, and its state."""
         return self.replicated if self.spans_hosts else None, self.replicated
 
     @functools.cached_property
@@ -50,25 +52,27 @@ class Layout:
         return NamedSharding(self.mesh, PartitionSpec())
 
     def by_rows(self, axis: int = 0) -> NamedSharding:
-        """The rows are on axis 1 when the batches of several steps are stacked."""
+        """The sharding that shares out rows. They are on axis 1 when the batches of several steps are stacked."""
         return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, self.axis))
 
 
 def _take_own_part(whole: Any, sharding: NamedSharding) -> jax.Array:
-    """`device_put` would send each array to all other hosts, to compare it."""
+    """This host's part of `whole`. `device_put` would send each array to all other hosts, to compare it."""
     whole = whole if isinstance(whole, jax.Array) else np.asarray(whole)
     return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The devices of a step."""
+
     devices: tuple[Any, ...]
     layout: Layout | None = None
-    """None leaves the placing to Keras."""
+    """How arrays lie on them, or None to leave that to Keras."""
 
 
 class Placer:
-    """Decides at the start of each call, since a script can set and unset its own distribution at any time."""
+    """Chooses the devices, at the start of each call, since a script can set its own distribution at any time."""
 
     def __init__(self, settings: Settings, journal: Journal) -> None:
         self._settings = settings
@@ -117,7 +121,7 @@ class Placer:
 
     @functools.cached_property
     def _on_all_hosts(self) -> Placement:
-        """The launcher has checked that each has as many devices."""
+        """The placement on every host. The launcher has checked that each has as many devices."""
         count = len(self._own.devices)
         devices = [device for host in range(jax.process_count()) for device in jax.local_devices(host)[:count]]
         layout = Layout(Mesh(np.array(devices), ("rows",)), "rows", through_host=self._through_host)
