@@ -16,10 +16,10 @@ TRAINING = ROOT / "tests/job_training_script.py"
 
 # The later modules copy these limits when they are imported.
 IMPATIENT = """
-from surefit.supervisor.job import peers
+from surefit.supervisor.nodes import peers
 peers.LOST_SECONDS, peers.DOUBTFUL_SECONDS = 6.0, 3.0
-from surefit.supervisor.job import meeting
-meeting.LEAST_ARRIVAL_SECONDS = 6.0
+from surefit.supervisor.nodes import rendezvous
+rendezvous.LEAST_ARRIVAL_SECONDS = 6.0
 """
 
 

@@ -138,7 +138,7 @@ def test_memory_that_forks_share_counts_once(script, tmp_path):
 
 @pytest.mark.parametrize("hook", ["", "sys.excepthook = print\n"])
 def test_a_hang_after_an_uncaught_error_is_a_stall(script, tmp_path, hook):
-    launcher = "from surefit.watch import patience; patience.LEAST_SECONDS = 1; import surefit.cli; surefit.cli.main()"
+    launcher = "import surefit.cli, surefit.watchdog.stall_detector as one; one.LEAST_SECONDS = 1; surefit.cli.main()"
     source = "threading.Thread(target=time.sleep, args=[999]).start()\nraise [MemoryError, KeyError][starts - 1]"
     path = script(COUNTS_STARTS + "import sys, threading, time\n" + hook + source)
     result = capture([sys.executable, "-c", launcher, "run", "--restarts", "9", path], cwd=tmp_path, timeout=60)

@@ -1,33 +1,54 @@
-"""The interpreter that `--python` names."""
+"""The script's interpreter, and what is installed in it. None of its packages is imported."""
 
+import json
 import shutil
 import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from surefit.findings import Finding, RefusalError, describe_error, finding
+from surefit.protocol.backends import is_installed
+from surefit.protocol.settings import BACKENDS
 
 _SECONDS = 20
-_ASKS_FOR_SUREFIT = (
-    "import importlib.util, sys; assert sys.version_info >= (3, 6); "
-    "print(sys.version_info >= (3, 11) and importlib.util.find_spec('surefit'))"
-)
+_PROBE = """
+import importlib.util, json, sys
+assert sys.version_info >= (3, 6)
+specs = filter(None, map(importlib.util.find_spec, sys.argv[1:]))
+found = [spec.name for spec in specs if (spec.origin or "").endswith("__init__.py")]
+print(json.dumps([found, sys.version_info >= (3, 11) and "surefit" in found]))
+"""
 
 
-def examine_interpreter(python: str) -> tuple[str, Finding | None]:
-    """Its path, and a warning if Surefit's runtime can't load there."""
-    path = shutil.which(python) or python
+@dataclass(frozen=True)
+class Interpreter:
+    """The Python that runs the script: the launcher's own, or the one that `--python` names."""
+
+    executable: str
+    packages: list[str]
+    """The names of the backends, and of Surefit, that it has."""
+    has_runtime: bool = True
+    """Whether Surefit can load in it."""
+
+    def findings(self) -> list[Finding]:
+        if self.has_runtime:
+            return []
+        summary, seen = "nothing is shared out, fused or checkpointed", f"{self.executable} has no Surefit"
+        did = "running the script as it is, with the doctor's fixes, stacks and crash reports"
+        return [finding("interpreter-without-surefit", summary, seen=seen, did=did)]
+
+
+def examine_interpreter(python: str | None, environment: Mapping[str, str]) -> Interpreter:
+    if python is None:
+        return Interpreter(sys.executable, list(filter(is_installed, BACKENDS)))
+    executable = shutil.which(python) or python
     try:
-        command = [path, "-c", _ASKS_FOR_SUREFIT]
-        answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS, check=True)
-        last = answer.stdout.splitlines()[-1]
-    except (OSError, subprocess.SubprocessError, IndexError) as error:
+        command = [executable, "-c", _PROBE, "surefit", *BACKENDS]
+        answer = subprocess.run(
+            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS, check=True
+        )
+        return Interpreter(executable, *json.loads(answer.stdout.splitlines()[-1]))
+    except (OSError, subprocess.SubprocessError, IndexError, ValueError, TypeError) as error:
         seen = describe_error(error) if isinstance(error, OSError) else "it doesn't answer as Python 3.6 or later does"
         raise RefusalError(finding("interpreter-unusable", f"can't run {python!r}", seen=seen)) from None
-    if last.startswith(b"ModuleSpec") and b"__init__.py" in last:
-        return path, None
-    did = "running the script as it is, with the doctor's fixes, stacks and crash reports"
-    return path, finding(
-        "interpreter-without-surefit",
-        "nothing is shared out, fused or checkpointed",
-        seen=f"{path} has no Surefit",
-        did=did,
-    )

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import stat
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ from surefit.protocol.backends import require_backend
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import SETTINGS_VARIABLE, Settings
 from surefit.supervisor import driver_cache
-from surefit.supervisor.interpreter import examine_interpreter
+from surefit.supervisor.interpreter import Interpreter, examine_interpreter
 
 _BOOTSTRAP = Path(__file__).parent.parent / "bootstrap"
 
@@ -27,6 +26,7 @@ class LaunchPlan:
     environment: dict[str, str]
     settings: Settings
     findings: list[Finding]
+    interpreter: Interpreter
 
     def with_settings(self, settings: Settings) -> "LaunchPlan":
         environment = {**self.environment, SETTINGS_VARIABLE: settings.to_json()}
@@ -57,13 +57,12 @@ def plan_launch(
     script = arguments[0]
     if script not in ("-m", "-") and not os.path.exists(script):  # noqa: PTH110 (Path.exists raises on odd names)
         raise RefusalError(finding("script-not-found", f"there is no script {script!r}", seen=f"run in {Path.cwd()}"))
-    environment, findings = dict(inherited), list[Finding]()
+    interpreter = examine_interpreter(settings.python, inherited)
+    environment, findings = dict(inherited), interpreter.findings()
     if settings.python is None:
         require_backend(settings.backend)
     else:
-        python, lack = examine_interpreter(settings.python)
-        settings = dataclasses.replace(settings, python=python, has_runtime=not lack)
-        findings += [lack] if lack else []
+        settings = dataclasses.replace(settings, python=interpreter.executable, has_runtime=interpreter.has_runtime)
     if settings.backend:
         environment["KERAS_BACKEND"] = settings.backend
     if "cache" not in settings.off:
@@ -83,7 +82,7 @@ def plan_launch(
     environment[SETTINGS_VARIABLE] = settings.to_json()
 
     environment["PYTHONPATH"] = os.pathsep.join([str(_BOOTSTRAP), *filter(None, [inherited.get("PYTHONPATH")])])
-    return LaunchPlan([settings.python or sys.executable, *arguments], environment, settings, findings)
+    return LaunchPlan([interpreter.executable, *arguments], environment, settings, findings, interpreter)
 
 
 def _choose_gpus(driver: Driver, settings: Settings, environment: dict[str, str]) -> Settings:

@@ -70,7 +70,7 @@ def test_the_backend_is_guessed_as_keras_would_choose_it(script, tmp_path, sourc
     script("os.environ['KERAS_BACKEND'] = 'torch'", "helpers/setup.py")
     script(json.dumps({"backend": "numpy"}), "keras.json")
     environment = {"KERAS_BACKEND": in_environment, "KERAS_HOME": str(tmp_path)}
-    assert guess_backend(read_script([str(script(source))]), environment) == backend
+    assert guess_backend(read_script([str(script(source))]), environment, []) == backend
 
 
 @pytest.mark.parametrize(("encoding", "start"), [("utf-8-sig", ""), ("latin-1", "# coding: latin-1\r\n")])

@@ -1,13 +1,11 @@
 """Whether the script runs as a job of several processes, and on which backend."""
 
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from surefit.doctor.software.backend import DEFAULT_BACKEND, configured_backend
 from surefit.findings import Finding, RefusalError, finding
-from surefit.protocol.backends import require_backend
+from surefit.protocol.backends import expected_backend, require_backend
 from surefit.protocol.job import MISJUDGED
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import BACKENDS
@@ -39,7 +37,7 @@ def choose_shape(arguments: Sequence[str], plan: LaunchPlan, place: Place, journ
         return None
     is_a_pipe = arguments[0] != "-m" and is_read_only_once(arguments[0])
     reading = Reading() if is_a_pipe else read_script(arguments)
-    backend = settings.backend or guess_backend(reading, plan.environment)
+    backend = settings.backend or guess_backend(reading, plan.environment, plan.interpreter.packages)
     as_guessed = dataclasses.replace(settings, backend=backend) if backend in BACKENDS else settings
     shape = NodeLayout(place, backend, len(as_guessed.expected_devices()))
     is_asked_for = bool(settings.backend) or (not is_alone and place.named_by == "--nodes")
@@ -78,15 +76,12 @@ def mend_shape(shape: NodeLayout, journal: Journal) -> NodeLayout | None:
     return None if mended == shape else mended
 
 
-def guess_backend(reading: Reading, environment: Mapping[str, str]) -> str:
+def guess_backend(reading: Reading, environment: Mapping[str, str], installed: Sequence[str]) -> str:
     """A script that may set one of several is taken to follow the environment. `import keras` checks the guess."""
     for candidates in (reading.backends, {environment.get("KERAS_BACKEND", "")} - {""}, reading.default_backends):
         if len(candidates) == 1:
             return next(iter(candidates))
-    try:
-        return configured_backend(environment, lambda path: os.access(path, os.R_OK)) or DEFAULT_BACKEND
-    except (OSError, TypeError):  # Keras will say what is wrong with its file
-        return DEFAULT_BACKEND
+    return expected_backend(environment, lambda name: name in installed)
 
 
 def one_process_only(seen: str, fix: str = "") -> Finding:
