@@ -1,6 +1,7 @@
 """What the launcher makes of the packages in the script's interpreter."""
 
 import os
+import sys
 import venv
 
 import pytest
@@ -10,6 +11,7 @@ from support import ROOT, capture, run
 from surefit.doctor.checks import Checks
 from surefit.doctor.software.collect import collect_software
 from surefit.protocol.backends import backend_chosen
+from surefit.protocol.job import MISJUDGED
 from surefit.supervisor.interpreter import examine_interpreter
 from surefit.supervisor.nodes.layout import guess_backend
 from surefit.supervisor.nodes.script import read_script
@@ -69,3 +71,66 @@ def test_the_launcher_leaves_the_fallback_to_the_scripts_process(script, tmp_pat
 def test_the_fallback_is_told_as_an_info():
     found = backend_chosen("jax")
     assert (found.code, found.severity, found.summary) == ("backend-chosen", "info", "running Keras on jax")
+
+
+SAYS_ITS_RANK = "import os; print(os.environ.get('RANK'))"
+
+
+def on_path(site):
+    return {"PYTHONPATH": f"{site}:{ROOT / 'src'}"}
+
+
+@pytest.mark.parametrize(
+    ("versions", "unsupported"),
+    [
+        ({"keras": "3.9.2"}, "3.9.2"),
+        ({"keras": "2.15.0"}, "2.15.0"),
+        ({"keras_nightly": "3.9.0.dev2025"}, "3.9.0.dev2025"),
+        ({"keras": "3.10.0"}, None),
+        ({"keras": "4.0.0"}, None),
+        ({"keras": "unknown"}, None),
+        ({}, None),
+    ],
+)
+def test_an_old_keras_is_known_by_its_metadata(bare_python, tmp_path, versions, unsupported):
+    assert examine_interpreter(bare_python, on_path(install(tmp_path, **versions))).unsupported_keras() == unsupported
+
+
+def test_a_checkout_of_keras_hides_an_old_one(bare_python, tmp_path):
+    checkout, site = write(tmp_path / "checkout", {"keras/__init__.py": ""}), install(tmp_path / "site", keras="3.9.2")
+    assert examine_interpreter(bare_python, on_path(f"{checkout}:{site}")).unsupported_keras() is None
+
+
+@pytest.mark.parametrize(
+    ("version", "backend", "options"),
+    [("3.9.2", "torch", []), ("2.15.0", "torch", ["--python", sys.executable]), ("3.9.2", "jax", [])],
+)
+def test_an_old_keras_gets_one_process_and_one_device(script, tmp_path, version, backend, options):
+    env = on_path(install(tmp_path / "site", keras=version))
+    result = run("--backend", backend, "--cpu-devices", 2, *options, script(SAYS_ITS_RANK), env=env)
+    assert (result.stdout, result.report["devices"], result.report.codes) == ("None\n", ["cpu:0"], [])
+    assert f"backend {backend}, on the CPU" in result.stderr
+
+
+def test_an_old_keras_is_refused_on_several_nodes(script, tmp_path):
+    env = on_path(install(tmp_path / "site", keras="3.9.2"))
+    nodes = "--nodes", 2, "--node-rank", 0, "--coordinator", "127.0.0.1:29400"
+    result = run("--backend", "jax", *nodes, script(SAYS_ITS_RANK), env=env)
+    assert (result.returncode, result.stdout, result.report.codes) == (2, "", ["several-hosts-unsupported"])
+    assert "Keras 3.9.2 is installed, and Surefit needs 3.10 or later" in result.stderr
+
+
+def test_processes_that_report_one_device_are_started_again_as_one(script):
+    source = """
+        import os, sys
+        from surefit.findings import finding
+        from surefit.protocol.job import MISJUDGED
+        from surefit.runtime import session
+        if "RANK" in os.environ:
+            session.current.journal.running_on("torch", ["cpu:0"])
+            session.current.journal.add(finding(MISJUDGED, "nothing can be shared out", seen="a hook has moved"))
+            sys.exit(2)
+        print("alone")
+    """
+    result = run("--backend", "torch", "--cpu-devices", 2, script(source))
+    assert (result.returncode, result.stdout, result.report.codes) == (0, "alone\n", [MISJUDGED]), result.stderr

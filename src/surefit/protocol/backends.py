@@ -9,6 +9,8 @@ from pathlib import Path
 from surefit.findings import Finding, RefusalError, finding
 from surefit.protocol.settings import BACKENDS
 
+OLDEST_KERAS = (3, 10)
+"""The oldest release that Surefit hooks. An older one runs the script as `python` would."""
 _KERAS_DEFAULT = "tensorflow"
 _PREFERRED = (_KERAS_DEFAULT, "jax", "torch")
 

@@ -78,9 +78,10 @@ def plan_launch(
             findings += told
         count, kind = len(visibility.visible_ids(driver, environment)), driver_cache.gpu_kind(driver)
         settings = dataclasses.replace(settings, expected_gpus=count, gpu_kind=kind)
+    if len(settings.expected_devices()) > 1 and interpreter.unsupported_keras():  # the script's process says why
+        settings = dataclasses.replace(settings, off=(*settings.off, "parallel"))
 
     environment[SETTINGS_VARIABLE] = settings.to_json()
-
     environment["PYTHONPATH"] = os.pathsep.join([str(_BOOTSTRAP), *filter(None, [inherited.get("PYTHONPATH")])])
     return LaunchPlan([interpreter.executable, *arguments], environment, settings, findings, interpreter)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from surefit.findings import Finding, RefusalError, finding
-from surefit.protocol.backends import expected_backend, require_backend
+from surefit.protocol.backends import OLDEST_KERAS, expected_backend, require_backend
 from surefit.protocol.job import MISJUDGED
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import BACKENDS
@@ -55,6 +55,9 @@ def choose_shape(arguments: Sequence[str], plan: LaunchPlan, place: Place, journ
         seen, fix = f"only one process can read the script from {arguments[0]!r}", "save the script in a file"
     elif not settings.has_runtime:
         seen, fix = f"{settings.python} has no Surefit", "install Surefit in that environment"
+    elif not is_alone and (version := plan.interpreter.unsupported_keras()):
+        seen = f"Keras {version} is installed, and Surefit needs {'.'.join(map(str, OLDEST_KERAS))} or later"
+        fix = "run `pip install -U keras` on every host"
     elif backend not in _SPAN_HOSTS:
         seen = f"Keras would run on {backend}, and only JAX and PyTorch span hosts"
         fix = "give `--backend jax` or `--backend torch`"
