@@ -10,8 +10,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Protocol
 
-from surefit.agent.engine import Engine, Store
+from surefit.compat.stores import KeyValueStore
 from surefit.findings import describe_error
 from surefit.protocol.agent import Orders, Worker, encode
 from surefit.protocol.job import listen
@@ -19,6 +20,18 @@ from surefit.protocol.job import listen
 _SECONDS_BETWEEN_LOOKS = 0.05
 _SECONDS_FOR_THE_LAST_NOTE = 2.0
 _FOR_THE_SCRIPT = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Engine(Protocol):
+    """What the agent needs of a framework. The modules `on_jax` and `on_torch` each provide it."""
+
+    def keep_store(self, orders: Orders, listener: socket.socket) -> object:
+        """The store is served for as long as the result is held."""
+
+    def reach_store(self, orders: Orders) -> KeyValueStore: ...
+
+    def start(self, workers: list[Worker]) -> contextlib.AbstractContextManager[list[int]]:
+        """Their ids. Each process leads a session of its own."""
 
 
 class Agent:
@@ -79,14 +92,22 @@ class Agent:
         except (RuntimeError, OSError) as error:
             self._tell("cut", describe_error(error))
 
-    def _mirror(self, store: Store) -> None:
+    def _mirror(self, store: KeyValueStore) -> None:
         self._is_mirroring, is_last = True, False
         while not is_last:
             waiting = [self._notes.get(), *(self._notes.get() for _ in range(self._notes.qsize()))]
             is_last = waiting[-1] is None
             if newest := next(filter(None, reversed(waiting)), None):
-                store.post(newest)
-                self._tell("notes", store.read())
+                self._tell("notes", [note.decode() for note in self._exchange(store, newest.encode())])
+
+    def _exchange(self, store: KeyValueStore, own: bytes) -> list[bytes]:
+        """Writes this node's status. Returns the other nodes' on node 0, and node 0's on another."""
+        if self._orders.keeps_store:
+            store.set("first", own)
+            return store.values("others")
+        store.set_listed("others", self._orders.name, own)
+        first = store.get("first")
+        return [first] if first else []
 
     def _tend(self, workers: list[Worker]) -> None:
         with self._engine.start(workers) as pids:

@@ -1,8 +1,4 @@
-"""jax.distributed's store, and one process a host.
-
-Its service answers nobody until all of its tasks have connected, and so couldn't say who is missing. Here it has one
-task, which may connect again and again, and every node is that task. A client aborts its process when the service goes.
-"""
+"""The agent's backend on JAX: jax.distributed's store, and one process a host."""
 
 import contextlib
 import socket
@@ -10,44 +6,21 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxlib import _jax
-
+from surefit.compat import jax_distributed
+from surefit.compat.stores import JaxStore, KeyValueStore
 from surefit.protocol.agent import Orders, Worker
 from surefit.protocol.job import address
-
-_NEVER = 10**8  # seconds between heartbeats: the service would refuse those of all but the newest client
-_SECONDS_TO_CONNECT = 20
 
 
 def keep_store(orders: Orders, listener: socket.socket) -> object:
     # gRPC takes no socket, and would share a port with another job's service. The listener has ruled that out.
     with listener:
         where = address(*listener.getsockname()[:2])
-    return _jax.get_distributed_runtime_service(where, 1, heartbeat_timeout=_NEVER, recoverable=True)
+    return jax_distributed.start_service(where)
 
 
-def reach_store(orders: Orders) -> "_Store":
-    return _Store(orders)
-
-
-class _Store:
-    def __init__(self, orders: Orders) -> None:
-        self._client = _jax.get_distributed_runtime_client(
-            address(orders.host, orders.port),
-            0,
-            init_timeout=_SECONDS_TO_CONNECT,
-            heartbeat_timeout=_NEVER,
-            shutdown_on_destruction=False,
-        )
-        self._client.connect()
-        own, self._read_from = ("first", "others") if orders.keeps_store else ("others", "first")
-        self._key = f"{own}/{orders.name}"
-
-    def post(self, note: str) -> None:
-        self._client.key_value_set(self._key, note, allow_overwrite=True)
-
-    def read(self) -> list[str]:
-        return [note for _, note in self._client.key_value_dir_get(self._read_from)]
+def reach_store(orders: Orders) -> KeyValueStore:
+    return JaxStore(jax_distributed.connect(address(orders.host, orders.port)))
 
 
 @contextlib.contextmanager

@@ -1,20 +1,19 @@
-"""torch.distributed's store, and its launcher."""
+"""The agent's backend on PyTorch: torch.distributed's store, and its launcher."""
 
 import contextlib
 import datetime
 import os
 import socket
 from collections.abc import Iterator
-from typing import Any
 
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
+from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 from torch.distributed.elastic.multiprocessing import start_processes
 from torch.distributed.elastic.multiprocessing.api import LogsDest, LogsSpecs
 
+from surefit.compat.stores import KeyValueStore, TorchStore
 from surefit.protocol.agent import Orders, Worker
 
-_PATIENCE = datetime.timedelta(seconds=60)
-_FIRST, _NAMES = "surefit/first", "surefit/names"
+_TIMEOUT = datetime.timedelta(seconds=60)
 
 
 def keep_store(orders: Orders, listener: socket.socket) -> object:
@@ -24,29 +23,8 @@ def keep_store(orders: Orders, listener: socket.socket) -> object:
     )
 
 
-def reach_store(orders: Orders) -> "_Store":
-    return _Store(orders)
-
-
-class _Store:
-    def __init__(self, orders: Orders) -> None:
-        self._store: Any = TCPStore(orders.host, orders.port, timeout=_PATIENCE)
-        self._is_first = orders.keeps_store
-        self._key = _FIRST if self._is_first else f"surefit/others/{orders.name}"
-        self._is_listed = self._is_first
-
-    def post(self, note: str) -> None:
-        self._store.set(self._key, note)
-        if not self._is_listed:
-            self._is_listed = True
-            self._store.append(_NAMES, self._key + " ")
-
-    def read(self) -> list[str]:
-        start = _NAMES if self._is_first else _FIRST
-        if not self._store.check([start]):
-            return []
-        text = self._store.get(start).decode()
-        return [note.decode() for note in self._store.multi_get(text.split())] if self._is_first else [text]
+def reach_store(orders: Orders) -> KeyValueStore:
+    return TorchStore(PrefixStore("surefit", TCPStore(orders.host, orders.port, timeout=_TIMEOUT)))
 
 
 class _Streams(LogsSpecs):
