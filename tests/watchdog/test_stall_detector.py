@@ -4,10 +4,11 @@ import os
 import subprocess
 
 import pytest
+from support import ROOT
 
 from surefit.watchdog.processes import Usage, usage
 from surefit.watchdog.pulse import Pulse
-from surefit.watchdog.stacks import DATA_OR_A_LAYER, waiting_for
+from surefit.watchdog.stacks import DATA_OR_A_LAYER, OWN_FILES, waiting_for
 from surefit.watchdog.stall_detector import StallDetector
 from surefit.watchdog.trend import Trend
 
@@ -126,6 +127,12 @@ def stacks(*threads):
 )
 def test_what_the_stacks_wait_for(threads, expected):
     assert waiting_for(stacks(*threads)) == expected
+
+
+@pytest.mark.parametrize(("expected", "file"), [(name, file) for name in OWN_FILES for file in OWN_FILES[name]])
+def test_the_own_files_that_show_a_wait_exist(expected, file):
+    assert (ROOT / "src/surefit" / file).exists()
+    assert waiting_for(stacks([f"surefit/{file}:f"])) == expected
 
 
 def test_the_thread_that_called_keras_decides():

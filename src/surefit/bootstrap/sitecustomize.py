@@ -6,8 +6,7 @@ Standard library only, in syntax that Python 3.6 reads.
 import _thread
 import atexit
 import faulthandler
-import gc
-import importlib
+import importlib.machinery
 import json
 import os
 import signal
@@ -15,8 +14,12 @@ import sys
 import time
 
 _SECONDS_BETWEEN_LOOKS = 0.2
-_MOST_FRAMES = 100
 _STACKS_SIGNAL, _OWN_STACK_SIGNAL = signal.SIGRTMIN + 9, signal.SIGRTMIN + 10
+
+_THREADS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "watchdog", "threads.py")
+_threads = type(sys)("surefit.watchdog.threads")
+importlib.machinery.SourceFileLoader(_threads.__name__, _THREADS).exec_module(_threads)
+other_threads_stacks = _threads.other_threads_stacks
 
 
 def _leave_no_trace() -> None:
@@ -25,34 +28,6 @@ def _leave_no_trace() -> None:
     if rest:
         os.environ["PYTHONPATH"] = rest
     sys.path.remove(here)
-
-
-def _frames() -> "dict[int, list[tuple[str, int, str]]]":
-    """Each thread's, from the innermost outward. The oldest thread comes last."""
-    was_collecting = gc.isenabled()
-    gc.disable()  # a collection within this call can deadlock some releases of Python 3.11
-    try:
-        innermost = sys._current_frames()
-    finally:
-        if was_collecting:
-            gc.enable()
-    del innermost[_thread.get_ident()]  # it is this frame, and the cycle would keep the script's variables alive
-    threads = {}
-    for thread, frame in innermost.items():
-        threads[thread] = [(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)]
-        while frame.f_back:
-            frame = frame.f_back
-            threads[thread].append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
-    return threads
-
-
-def other_threads_stacks() -> str:
-    """As faulthandler prints them. That stops after 100 threads, and so before the main one."""
-    return "\n".join(
-        f"Thread 0x{thread:016x} (most recent call first):\n"
-        + "".join(f'  File "{file}", line {line} in {name}\n' for file, line, name in frames[:_MOST_FRAMES])
-        for thread, frames in _frames().items()
-    )
 
 
 class _Traces:
@@ -124,7 +99,7 @@ class _Traces:
 
     def _has_left_the_script(self) -> bool:
         """Test runners and consoles set `sys.last_value` too, and go on."""
-        frames = _frames().get(self._main_thread)
+        frames = _threads.frames_by_thread().get(self._main_thread)
         return not frames or frames[-1][2] not in ("<module>", "_run_module_as_main")
 
     def _write_exception(self) -> None:

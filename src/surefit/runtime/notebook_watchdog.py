@@ -6,12 +6,12 @@ import os
 import sys
 import threading
 
-from surefit.bootstrap.sitecustomize import other_threads_stacks
 from surefit.protocol.journal import Journal
 from surefit.watchdog.processes import usage
 from surefit.watchdog.pulse import SharedPulse
 from surefit.watchdog.stall import report_stall
 from surefit.watchdog.stall_detector import StallDetector
+from surefit.watchdog.threads import other_threads_stacks
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 

@@ -3,12 +3,22 @@
 import re
 
 _THREAD = re.compile(r"^(?=(?:Current thread|Thread) 0x)", re.MULTILINE)
+OWN_FILES = {
+    "a collective": (
+        "compat/stores.py",
+        "distributed/store.py",
+        "distributed/joining.py",
+        "backends/torch/parallel/group.py",
+    ),
+    "a device": ("backends/jax/step.py", "backends/jax/parallel/pacing.py"),
+}
+"""Surefit's files in which a thread waits, by what for."""
+_OWN = {name: "|".join(re.escape(f"/surefit/{file}") for file in files) for name, files in OWN_FILES.items()}
 # The first frame of the calling thread that matches, from the innermost outward, decides.
 _SIGNS = {
-    "a collective": r"cross_device_ops|nccl|distributed_c10d|multihost_utils|horovod"
-    r"|/jax/_src/distributed\.py|/surefit/(distributed/(store|joining)|compat/stores|backends/torch/parallel/group)\.py",
-    "a device": r"block_until_ready|/jax/_src/(array|pjit|dispatch|interpreters/pxla)\.py"
-    r"|/backends/jax/(parallel/pacing|step)\.py"
+    "a collective": _OWN["a collective"]
+    + r"|cross_device_ops|nccl|distributed_c10d|multihost_utils|horovod|/jax/_src/distributed\.py",
+    "a device": _OWN["a device"] + r"|block_until_ready|/jax/_src/(array|pjit|dispatch|interpreters/pxla)\.py"
     r"|in (quick_execute|_numpy|_call_tf_sessionrun|pythonify_logs|convert_to_numpy)$|/torch/(cuda|autograd)/",
     "data": r"/epoch_iterator\.py|/data_adapters/|/iterator_ops\.py|/gen_dataset_ops\.py|/dataloader\.py",
     "a callback": r"/callback_list\.py",
