@@ -16,10 +16,10 @@ TRAINING = ROOT / "tests/job_training_script.py"
 
 # The later modules copy these limits when they are imported.
 IMPATIENT = """
-from surefit.supervisor.job import peers
+from surefit.supervisor.nodes import peers
 peers.LOST_SECONDS, peers.DOUBTFUL_SECONDS = 6.0, 3.0
-from surefit.supervisor.job import meeting
-meeting.LEAST_ARRIVAL_SECONDS = 6.0
+from surefit.supervisor.nodes import rendezvous
+rendezvous.LEAST_ARRIVAL_SECONDS = 6.0
 """
 
 
@@ -70,8 +70,8 @@ class Job:
         return self.started[-1]
 
     def node(self, rank, *arguments, nodes=2, **options):
-        place = ["--nodes", nodes, "--node-rank", rank, "--coordinator", f"127.0.0.1:{self.port}"]
-        return self.launch("--backend", self.backend, *place, *arguments, **options)
+        cluster = ["--nodes", nodes, "--node-rank", rank, "--coordinator", f"127.0.0.1:{self.port}"]
+        return self.launch("--backend", self.backend, *cluster, *arguments, **options)
 
     def pair(self, *arguments, **options):
         return [self.node(rank, *arguments, **options) for rank in (0, 1)]
