@@ -115,7 +115,7 @@ def growth(backends: list[str], turns: int) -> Iterator[Ratio]:
 
 def memory(backends: list[str], turns: int) -> Iterator[Ratio]:
     for backend in backends:
-        sides = contest(fit_sides("long-gru128", 4, backend), turns=1)
+        sides = contest(fit_sides("long-gru128", 2, backend), turns=1)  # a stock step on torch takes a minute
         yield ratios.speed_up(f"long-gru128 on {backend}", sides, "surefit", "stock", None)
         yield from ratios.memory(f"long-gru128 on {backend}, memory to stock's", sides["surefit"], sides["stock"], 1.0)
 
@@ -137,10 +137,10 @@ def main() -> int:
         for ratio in parts[part](options.backends, options.turns):
             print(ratio, flush=True)
             own.append(ratio)
-    if "fit" in found:
-        options.plot.parent.mkdir(parents=True, exist_ok=True)
-        bars = [plot.Bar(one.work, one.value, one.target) for one in found["fit"] if one.value]
-        options.plot.write_text(plot.draw(title, bars), encoding="utf-8")
+        if part == "fit":
+            options.plot.parent.mkdir(parents=True, exist_ok=True)
+            bars = [plot.Bar(one.work, one.value, one.target) for one in own if one.value]
+            options.plot.write_text(plot.draw(title, bars), encoding="utf-8")
     return 0 if all(one.value for own in found.values() for one in own) else 1
 
 
