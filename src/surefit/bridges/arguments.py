@@ -13,7 +13,7 @@ from typing import Any
 
 
 class KernelError(RuntimeError):
-    """Compiling, loading or launching failed."""
+    """A kernel couldn't be compiled, loaded or launched."""
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,11 @@ class Kernel:
     """A function that is loaded on its device."""
 
     name: str
-    """From `name_for`."""
+    """Its unique name, from `name_for`."""
     run: Callable[[Sequence[int], int], None]
-    """Takes the words, and where the work goes: a GPU's stream, or the address of a `Pool`."""
+    """Launches it, given the words and where the work goes: a GPU's stream, or the address of a `Pool`."""
     ordinals: tuple[int, ...] = ()
-    """The GPUs; none for the CPU."""
+    """The GPUs that it is loaded on; none for the CPU."""
     xla_handler: int | None = None
     """The address at which XLA can call it without Python."""
 
@@ -58,7 +58,7 @@ class Result:
     """An array that the kernel writes."""
 
     shape: tuple[Any, ...]
-    """Integers and `Size`s."""
+    """Each axis's length: an integer or a `Size`."""
     dtype: str
     overwrites: Any = None
     """Another field, of this shape and dtype, whose memory the result takes."""
@@ -97,6 +97,6 @@ def _name_of(dtype: Any) -> str:
 
 
 def check_dtypes(fields: Sequence[Any], dtype: str) -> None:
-    """A kernel reads raw memory, and would take any other type for its own."""
+    """Raises TypeError for an array of another type: a kernel reads raw memory, and would take it for its own."""
     if others := {dtype_of(field) for field in fields if is_array(field)} - {dtype, "bool"}:
         raise TypeError(f"this kernel takes {dtype}; got {', '.join(sorted(others))}")

@@ -37,7 +37,7 @@ def launch(name: str, fields: Sequence[Any]) -> dict[Result, jax.Array]:
 
 
 def _drain() -> None:
-    """A queued step would otherwise call a handler in Python after the interpreter has gone."""
+    """Waits for queued steps, which would otherwise call a handler in Python after the interpreter has gone."""
     for array in jax.live_arrays():
         with contextlib.suppress(RuntimeError):  # its step has failed, so it is no longer queued
             array.block_until_ready()

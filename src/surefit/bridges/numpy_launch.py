@@ -27,7 +27,7 @@ def register(kernel: Kernel, threads: int) -> Launch:
 
 
 def launch(kernel: Kernel, pool: Pool, fields: Sequence[Any]) -> dict[Result, Any]:
-    """Results start as NaN, so an element that the kernel never wrote shows."""
+    """Runs `kernel` on `fields`. Results start as NaN, so an element that the kernel never wrote shows."""
     made = {field: np.full(field.shape, np.nan, field.dtype) for field in fields if isinstance(field, Result)}
     dense = {id(field): np.ascontiguousarray(field) for field in fields if is_array(field)}
     dense |= {id(result): array for result, array in made.items()}

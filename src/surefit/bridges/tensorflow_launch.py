@@ -92,7 +92,7 @@ def _type(shape: Sequence[Any], dtype: str) -> str:
 
 
 def _layouts(ranks: list[int]) -> str:
-    """Row-major, which XLA is otherwise free not to choose."""
+    """Row-major layouts for arrays of these ranks, which XLA is otherwise free not to choose."""
     return f"[{_listed([f'dense<{list(reversed(range(rank)))}> : tensor<{rank}xindex>' for rank in ranks])}]"
 
 

@@ -21,7 +21,7 @@ def register(kernel: Kernel) -> Launch:
 
 
 def launch(kernel: Kernel, device: torch.device, fields: Sequence[Any]) -> dict[Result, torch.Tensor]:
-    """A tensor made here may be dropped once the launch is queued: torch reuses its memory only later in the stream."""
+    """Queues `kernel`. A tensor made here may then be dropped: torch reuses its memory only later in the stream."""
     is_emulated = not (kernel.ordinals or kernel.xla_handler)
     dense = {id(field): _dense(field, device) for field in fields if is_array(field)}
     made, words = {}, []

@@ -21,7 +21,7 @@ class CustomCall:
     operands: list[Any]
     results: list[Result]
     aliases: dict[int, int]
-    """From an operand's position to that of the result that takes its memory. XLA copies it if it is still needed."""
+    """Maps an operand's position to that of the result that takes its memory. XLA copies an operand still in use."""
     words: list[int]
 
     def position(self, array: Any) -> int:
@@ -29,7 +29,7 @@ class CustomCall:
 
 
 def custom_call(fields: Sequence[Any], zeros: Callable[[int], Any]) -> CustomCall:
-    """`zeros` makes that many 32-bit integers."""
+    """Describes a launch as a custom call. `zeros` makes that many 32-bit integers."""
     fields = [Result.like(zeros(one.count), overwrite=True) if isinstance(one, Counters) else one for one in fields]
     results = [field for field in fields if isinstance(field, Result)]
     given = [*filter(is_array, fields), *(one.overwrites for one in results if one.overwrites is not None)]

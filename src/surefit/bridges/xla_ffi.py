@@ -21,7 +21,7 @@ _INTERNAL_ERROR = 13
 _FLOAT_BYTES = {10: 2, 11: 4, 16: 2}  # F16, F32 and BF16 in XLA_FFI_DataType
 
 _handlers: dict[str, Any] = {}
-"""By their kernels' names. XLA may call one for as long as the process lives."""
+"""The handlers made so far, by kernel name. XLA may call one for as long as the process lives."""
 
 
 def _struct(**fields: Any) -> Any:
@@ -88,7 +88,7 @@ def register(api_address: int, kernel: Kernel) -> None:
 
 
 def make_handler(run: Callable[[Sequence[int], int], None], on_gpu: bool) -> Any:
-    """The caller must keep the result alive for as long as XLA may call it."""
+    """Wraps `run` as an FFI handler, which the caller must keep alive for as long as XLA may call it."""
     api: Any = None
 
     def handle(pointer: Any) -> int | None:
@@ -166,7 +166,7 @@ def _buffers(listed: Any) -> list[Any]:
 
 
 def _fill_with_nan(frame: Any) -> None:
-    """In the emulator the kernels are under test, and an element that one never wrote must show."""
+    """Fills the results with NaN. In the emulator the kernels are under test, and an unwritten element must show."""
     operands = {buffer.data for buffer in _buffers(frame.operands)}
     for buffer in _buffers(frame.results):
         if buffer.data not in operands:

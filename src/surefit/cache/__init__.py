@@ -1,4 +1,4 @@
-"""What is slow to make, on disk. docs/speed.md describes the caches."""
+"""Disk caches for what is slow to make. docs/speed.md describes them."""
 
 from surefit.cache.entries import Cache
 from surefit.cache.folders import DOCTOR, DRIVER, JAX, KERNELS, TENSORFLOW, cache_folder

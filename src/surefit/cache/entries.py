@@ -21,8 +21,9 @@ Key = Sequence[str | bytes]
 
 
 class Cache:
+    """Bytes by key, in one folder. With no folder, nothing is kept."""
+
     def __init__(self, folder: Path | None, journal: Journal) -> None:
-        """With no folder, nothing is kept."""
         self._folder = folder
         self._journal = journal
         self._writable = True
@@ -70,7 +71,7 @@ class Cache:
 
 
 def processor_kind() -> str:
-    """For the key of machine code. Machines that share a home folder may not share their instructions."""
+    """The CPU's model and features, to key machine code by: machines that share a home folder may differ in them."""
     with Path("/proc/cpuinfo").open(encoding="ascii", errors="replace") as lines:
         first = itertools.takewhile(str.strip, lines)
         return "".join(line for line in first if line.startswith(("model name", "flags", "CPU part", "Features")))

@@ -13,6 +13,8 @@ DRIVER, JAX, TENSORFLOW, KERNELS, DOCTOR = "driver-v1", "jax-v1", "tensorflow-v1
 
 
 class Kind(NamedTuple):
+    """What a cache holds, and its size limit."""
+
     holds: str
     most_bytes: int
 
@@ -35,7 +37,7 @@ def cache_folder(name: str) -> Path:
 
 
 def make_private(folder: Path) -> None:
-    """Code is loaded from these folders, so nobody else may have been able to write there."""
+    """Creates `folder`, and raises if others can write to it, since code is loaded from there."""
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.stat()

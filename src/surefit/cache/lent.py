@@ -1,4 +1,4 @@
-"""A folder in which a framework keeps files of its own. It takes a damaged one, or a full disk, for a fatal error."""
+"""Guards a folder that a framework caches in. It takes a damaged file there, or a full disk, for a fatal error."""
 
 import contextlib
 import errno
@@ -15,7 +15,7 @@ _LEAST_FREE_BYTES = 1 << 30
 
 @contextlib.contextmanager
 def lent(cache: Path, folder: Path, pattern: str) -> Iterator[None]:
-    """`folder` lies within `cache`, and `pattern` matches the files that the framework has finished writing."""
+    """Checks `folder`, within `cache`, for a framework to use. `pattern` matches the files that it has finished."""
     folders.make_private(cache)
     folder.mkdir(parents=True, exist_ok=True)
     if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:

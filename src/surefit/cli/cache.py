@@ -1,3 +1,5 @@
+"""`surefit cache`: shows or clears the caches."""
+
 import json
 import shutil
 

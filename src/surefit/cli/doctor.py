@@ -1,3 +1,5 @@
+"""`surefit doctor`: takes or loads a snapshot, and prints what the rules find in it."""
+
 import dataclasses
 import json
 import re

@@ -1,3 +1,5 @@
+"""`surefit explain`: names the causes in a log, or describes one cause."""
+
 import dataclasses
 import difflib
 import json
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
     from surefit.findings.logs.explanation import Explanation
 
 _MOSTLY_TEXT = 0.1
-"""Compressed data is about 40% undecodable, and a log in a legacy code page a few percent."""
+"""The undecodable share above which a log isn't text. Compressed data has about 40%, a legacy code page a few."""
 
 
 @click.command()
@@ -88,7 +90,7 @@ def _log_as_json(explanation: "Explanation") -> str:
 
 
 def _log_as_text(explanation: "Explanation") -> str:
-    """Trouble comes first, whether or not its cause is known."""
+    """The explanation for a terminal. Trouble comes first, whether or not its cause is known."""
     causes = [render(found) for found in explanation.findings if found.severity != "info"]
     vague = [
         block(f"unexplained: {lines.summary}", seen=lines.evidence, fits=", ".join(lines.fits))

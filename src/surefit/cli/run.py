@@ -1,3 +1,5 @@
+"""`surefit run`: turns the flags into `Settings`, and hands the script to the supervisor."""
+
 import os
 import sys
 from pathlib import Path

@@ -52,7 +52,7 @@ class Processor:
 
 
 def find_compiler() -> list[str]:
-    """The command: that in CXX, or else the system's, or else the one that the `compiler` extra brings."""
+    """The compiler's command: that in CXX, or else the system's, or else the one that the `compiler` extra brings."""
     if chosen := shlex.split(os.environ.get("CXX", "")):
         if not (program := shutil.which(chosen[0])):
             raise NoCompilerError(f"CXX names {chosen[0]}, which isn't there")
@@ -85,7 +85,7 @@ def _run(command: list[str], folder: str) -> None:
 
 
 def load(image: bytes, name: str) -> Kernel:
-    """A function that `image` exports, both plainly and with EXPORT_TO_XLA."""
+    """Loads a function that `image` exports, both plainly and with EXPORT_TO_XLA."""
     library = load_library(image)
     function = library[name]
     function.restype, function.argtypes = ctypes.c_bool, (ctypes.c_void_p, ctypes.c_void_p)
@@ -99,7 +99,7 @@ def load(image: bytes, name: str) -> Kernel:
 
 @functools.cache
 def load_library(image: bytes) -> ctypes.CDLL:
-    """From memory, since temporary folders are often mounted noexec."""
+    """Loads a shared library from memory, since temporary folders are often mounted noexec."""
     descriptor = os.memfd_create("surefit-kernels")  # never closed: the loader knows a library by its path
     with os.fdopen(descriptor, "wb", closefd=False) as file:
         file.write(image)
@@ -108,7 +108,7 @@ def load_library(image: bytes) -> ctypes.CDLL:
 
 @functools.cache
 def usable_cores() -> int:
-    """Those that the process may run on, and no more than its container's quota pays for."""
+    """How many cores the process may run on, and no more than its container's quota pays for."""
     cores = len(os.sched_getaffinity(0))
     with contextlib.suppress(OSError, ValueError):  # no quota reads "max"
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text(encoding="ascii").split())

@@ -1,4 +1,4 @@
-"""What a CUDA kernel needs of the thing it runs on."""
+"""The interface that real GPUs and the emulator share, and the shape of a launch."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -8,11 +8,11 @@ from typing import Any, Protocol
 from surefit.bridges.arguments import KernelError
 
 Launcher = Callable[[int, Sequence[int], int], None]
-"""Takes the number of groups, the 8-byte words of the kernel's one struct parameter, and the stream."""
+"""Launches a kernel, given the number of groups, the 8-byte words of its one struct parameter, and the stream."""
 
 
 def checked(function: Callable[..., Any], *arguments: Any) -> list[Any]:
-    """Call a driver or NVRTC binding, and return what follows its status."""
+    """Calls a driver or NVRTC binding, raises if it fails, and returns what follows its status."""
     status, *results = function(*arguments)
     if int(status) != 0:
         raise KernelError(f"{function.__name__} failed with {status.name}")
@@ -21,13 +21,13 @@ def checked(function: Callable[..., Any], *arguments: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class Limits:
-    """What plans are made from."""
+    """A GPU's hardware limits, from which kernels are planned."""
 
     capability: int
-    """86 for sm_86."""
+    """The compute capability: 86 for sm_86."""
     multiprocessors: int
     registers: int
-    """For one block, as is the shared memory."""
+    """The most registers for one block. The shared memory is for one block too."""
     shared_bytes: int
     can_cooperate: bool = True
     clusters: tuple[tuple[int, int], ...] = ()
@@ -63,12 +63,12 @@ class Device(Protocol):
     identity: str
     """Names the hardware and its driver."""
     ordinals: tuple[int, ...]
-    """The GPUs; none for the emulator."""
+    """The GPUs' CUDA ordinals; none for the emulator."""
 
     def compile(self, source: str, kernel_names: Sequence[str]) -> bytes: ...
 
     def load(self, image: bytes, name: str, group: Group) -> Launcher:
-        """Raises if the blocks that wait for each other can't all be resident."""
+        """Loads a compiled kernel. Raises if the blocks that wait for each other can't all be resident."""
 
     def why_no_second_process(self) -> str | None:
         """Why another process can't use the first GPU now."""

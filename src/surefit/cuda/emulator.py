@@ -26,8 +26,10 @@ _COMMAND = (
 
 
 class Emulator:
+    """A `Device` that compiles CUDA source with g++, and runs it on the CPU."""
+
     limits = Limits(capability=86, multiprocessors=28, registers=64 * 1024, shared_bytes=99 * 1024)
-    """Only plans depend on them: it runs whatever was planned for any GPU."""
+    """The limits of a typical GPU. Only plans depend on them: it runs whatever was planned for any GPU."""
 
     def __init__(self) -> None:
         self._shim = Path(__file__).with_suffix(".h").read_text(encoding="utf-8")

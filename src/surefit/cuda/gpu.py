@@ -20,6 +20,8 @@ _EMPTY_KERNEL = 'extern "C" __global__ void empty() {}'
 
 
 class Gpus:
+    """A `Device` of one or several real GPUs of the same compute capability."""
+
     def __init__(self, ordinals: Sequence[int]) -> None:
         checked(driver.cuInit, 0)
         self._devices = [checked(driver.cuDeviceGet, ordinal)[0] for ordinal in ordinals]
@@ -78,7 +80,7 @@ class Gpus:
         return min(_attribute(device, attribute) for device in self._devices)
 
     def _count_clusters(self, shared_bytes: int) -> tuple[tuple[int, int], ...]:
-        """That depends on which multiprocessors this very chip has, which only a kernel's occupancy tells."""
+        """How many clusters of each size run at once. Only occupancy tells: it varies with a chip's multiprocessors."""
         kernel, counts = _kernel(self.compile(_EMPTY_KERNEL, ["empty"]), "empty"), {}
         for size in _CLUSTER_SIZES:
             with contextlib.suppress(KernelError):  # the driver refuses a size that the GPU doesn't have
@@ -101,7 +103,7 @@ class Gpus:
 
 
 def _kernel(image: bytes, name: str) -> Any:
-    """A library's kernel belongs to no context: each launch takes the context of its stream."""
+    """Loads a kernel as a library's, which belongs to no context: each launch takes the context of its stream."""
     (library,) = checked(driver.cuLibraryLoadData, image, [], [], 0, [], [], 0)
     return checked(driver.cuLibraryGetKernel, library, name.encode())[0]
 

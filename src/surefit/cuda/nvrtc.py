@@ -1,4 +1,4 @@
-"""CUDA C++ to machine code. It needs no GPU and no driver."""
+"""Compiles CUDA C++ to machine code. It needs no GPU and no driver."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +14,8 @@ INTRINSICS = Path(__file__).with_name("intrinsics.h").read_text(encoding="utf-8"
 
 
 class Compiled(NamedTuple):
+    """NVRTC's output: the machine code and the compiler's messages."""
+
     cubin: bytes
     log: str
 
@@ -23,7 +25,7 @@ def version() -> str:
 
 
 def compile_cubin(source: str, architecture: str, more_options: Sequence[str] = ()) -> Compiled:
-    """Machine code, not PTX: the driver then compiles nothing, and may be older than NVRTC."""
+    """Compiles to machine code, not PTX: the driver then compiles nothing, and may be older than NVRTC."""
     options = [option.encode() for option in (f"--gpu-architecture={architecture}", *OPTIONS, *more_options)]
     (program,) = checked(nvrtc.nvrtcCreateProgram, (INTRINSICS + source).encode(), b"surefit.cu", 0, [], [])
     try:

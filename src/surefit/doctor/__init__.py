@@ -1,1 +1,1 @@
-"""What can be learned about the machine without starting a framework."""
+"""Examines the machine without starting a framework: collectors fill a `Snapshot`, and rules judge it."""

@@ -12,7 +12,7 @@ class Remedy:
     did: str
     """The finding's action, once the remedy is applied."""
     variables: dict[str, str] = field(default_factory=dict)
-    """If the user has given one of them another value, the remedy is not applied."""
+    """Environment variables to set. If the user has given one of them another value, the remedy is not applied."""
     search_paths: dict[str, str] = field(default_factory=dict)
     """A folder to put at the end of a variable such as PATH, so that the user's own entries still come first."""
     without_gpus: tuple[int, ...] = ()
@@ -20,6 +20,8 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Advice:
+    """A finding, and the remedy that `surefit run` may apply for it."""
+
     finding: Finding
     remedy: Remedy | None = None
     backend: str | None = None

@@ -10,11 +10,13 @@ Result = TypeVar("Result")
 
 
 class Checks:
+    """Runs checks, and records those that crash or lack permission."""
+
     def __init__(self) -> None:
         self.unchecked: list[Unchecked] = []
 
     def attempt(self, name: str, check: Callable[[], Result], otherwise: Result) -> Result:
-        """`name` completes "couldn't check ..."."""
+        """The result of `check`, or `otherwise` if it raises. `name` completes "couldn't check ..."."""
         try:
             return check()
         except PermissionError as error:

@@ -22,7 +22,7 @@ Probes = Literal["none", "safe", "all"]
 
 
 def quick_snapshot(driver: Driver, python: str, environment: Mapping[str, str], cache: Cache) -> Snapshot:
-    """The hardware is read afresh, since a GPU fills up and falls ill without a trace in any file."""
+    """A run's snapshot. The hardware is read afresh, since a GPU fills up and fails without a trace in any file."""
     checks = Checks()
     snapshot = _hardware(driver, environment, checks)
     if snapshot.gpus:
@@ -32,7 +32,7 @@ def quick_snapshot(driver: Driver, python: str, environment: Mapping[str, str], 
 
 
 def full_snapshot(python: str, probes: Probes, cache: Cache) -> Snapshot:
-    """Raises ValueError if `python` is no interpreter."""
+    """The doctor's snapshot, with live probes. Raises ValueError if `python` is no interpreter."""
     from surefit.doctor.probes.parent import run_probes
     from surefit.doctor.software.collect import collect_software
 
@@ -50,7 +50,7 @@ def full_snapshot(python: str, probes: Probes, cache: Cache) -> Snapshot:
 
 
 def wheel_snapshot(wheel: Path) -> Snapshot:
-    """Raises ValueError if `wheel` can't be read."""
+    """A snapshot of the hardware with a wheel as its software. Raises ValueError if `wheel` can't be read."""
     from surefit.doctor.builds.read import wheel_build
 
     software, checks = Software(builds=(wheel_build(wheel),)), Checks()

@@ -1,4 +1,4 @@
-"""From a snapshot to advice, worst first."""
+"""Applies the rules to a snapshot, and sorts their advice, worst first."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -11,30 +11,32 @@ FELL_OFF_THE_BUS = 79  # an Xid
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU, as NVML describes it."""
+
     index: int
-    """As nvidia-smi numbers it."""
+    """Its number in nvidia-smi."""
     name: str | None = None
     capability: Capability | None = None
     bus_id: str | None = None
-    """As sysfs spells it, such as 0000:08:00.0."""
+    """Its PCI address as sysfs spells it, such as 0000:08:00.0."""
     uuid: str | None = None
-    """Only its start, which tells one machine's GPUs apart."""
+    """The start of its UUID, which is enough to tell one machine's GPUs apart."""
     slices: tuple[str, ...] = ()
-    """The start of each UUID, if MIG divides it."""
+    """The start of each slice's UUID, if MIG divides it."""
     is_permitted: bool = True
-    """A scheduler denies a job the GPUs of others. NVML may count them, and CUDA doesn't."""
+    """Whether this process may use it. NVML may count the GPUs that a scheduler gave to others, and CUDA doesn't."""
     is_visible: bool = True
     """Whether CUDA_VISIBLE_DEVICES, or `--devices`, lets the script see it."""
     total_bytes: int | None = None
     free_bytes: int | None = None
     busy_percent: int | None = None
     processes: int | None = None
-    """How many compute on it."""
+    """How many processes compute on it."""
     is_exclusive: bool | None = None
     """Whether its compute mode admits only one process."""
     is_lost: bool = False
     uncorrected_errors: int | None = None
-    """Of its memory, since the driver was loaded."""
+    """Its memory's uncorrected ECC errors since the driver was loaded."""
     remapping_failed: bool | None = None
     power_limit_watts: int | None = None
     has_power_brake: bool | None = None
@@ -43,6 +45,8 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Link:
+    """The connection between two GPUs."""
+
     gpus: tuple[int, int]
     can_copy: bool | None
     """Whether the driver offers peer copies between the two."""
@@ -51,10 +55,12 @@ class Link:
 
 @dataclass(frozen=True)
 class Driver:
+    """The NVIDIA driver, and the GPUs that it lists."""
+
     version: str | None = None
-    """Such as 550.54.14. None if no driver answers."""
+    """Its version, such as 550.54.14. None if no driver answers."""
     cuda: tuple[int, int] | None = None
-    """The newest CUDA that it serves."""
+    """The newest CUDA that it supports."""
     error: str | None = None
     """NVML's name for why it didn't start, such as NVML_ERROR_DRIVER_NOT_LOADED."""
     gpus: tuple[Gpu, ...] = ()
@@ -67,9 +73,9 @@ class PciGpu:
 
     bus_id: str
     iommu: str | None = None
-    """Its group's type: DMA and DMA-FQ translate, identity doesn't. "unknown" where the kernel doesn't tell."""
+    """Its IOMMU group's type: DMA and DMA-FQ translate, identity doesn't. "unknown" where the kernel doesn't tell."""
     bridges: tuple[str, ...] = ()
-    """From the root port down to it."""
+    """The PCI bridges from the root port down to it."""
 
 
 @dataclass(frozen=True)
@@ -79,11 +85,13 @@ class KernelEvent:
     device: str
     """The GPU's bus id without its function, such as 0000:08:00."""
     xid: int | None
-    """None for a fault of the IOMMU."""
+    """The driver's error number, or None for a fault of the IOMMU."""
 
 
 @dataclass(frozen=True)
 class Host:
+    """The machine around the GPUs: its kernel, PCI bus, memory and network."""
+
     boot: str | None = None
     """The start of the kernel's boot id."""
     cpu_vendor: str | None = None
@@ -91,13 +99,13 @@ class Host:
     is_container: bool = False
     is_virtual: bool = False
     iommu_options: tuple[str, ...] = ()
-    """Those of the kernel's command line."""
+    """The IOMMU options on the kernel's command line."""
     pci_gpus: tuple[PciGpu, ...] = ()
     acs_redirects: dict[str, bool | None] = field(default_factory=dict)
-    """For each bridge above a GPU, whether it sends peer traffic up to the CPU. Only root can read that."""
+    """Whether each bridge above a GPU sends peer traffic up to the CPU. Only root can read that."""
     has_nvswitch: bool = False
     has_fabric_manager: bool | None = None
-    """None where other users' processes are hidden."""
+    """Whether Fabric Manager runs. None where other users' processes are hidden."""
     kernel_driver: str | None = None
     """The loaded module's version."""
     device_nodes: tuple[str, ...] = ()
@@ -106,7 +114,7 @@ class Host:
     shm_bytes: int | None = None
     memory_bytes: int | None = None
     memory_limit_bytes: int | None = None
-    """The control group's."""
+    """The control group's memory limit."""
     oom_kills: int | None = None
     address_space_limit_bytes: int | None = None
     interfaces: tuple[str, ...] | None = None

@@ -20,7 +20,7 @@ def verdicts(snapshot: Snapshot) -> list[dict[str, Any]]:
 
 
 def overview(snapshot: Snapshot, verbose: bool) -> Iterator[tuple[str, str]]:
-    """Pairs of a label and a line."""
+    """The snapshot's facts, as pairs of a label and a line."""
     driver, software = snapshot.driver, snapshot.software
     if driver.version:
         yield "driver", f"{driver.version}, for CUDA up to {_dotted(driver.cuda)}"

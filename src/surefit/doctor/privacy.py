@@ -43,7 +43,7 @@ def without_names(fields: Any) -> Any:
 
 
 def _private_names() -> dict[str, str]:
-    """In lower case, each with its stand-in. Under sudo, the paths are still those of the user who ran it."""
+    """The host's and users' names in lower case, with stand-ins. Under sudo, paths still name the user who ran it."""
     host = socket.gethostname()
     users = [os.environ.get(name, "") for name in _USER_VARIABLES]
     users.append(Path(os.environ.get("HOME", "")).name)

@@ -1,4 +1,4 @@
-"""What is slow to find out, kept for as long as the machine stays the same."""
+"""Caches the software's facts and the probes' results, for as long as the machine stays the same."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -19,6 +19,8 @@ Stamp = tuple[int, int, int] | None
 
 @dataclass(frozen=True)
 class _StampedSoftware:
+    """A cached `Software`, with the times and sizes of the files that it was read from."""
+
     software: Software
     unchecked: list[Unchecked]
     stamps: dict[str, Stamp]
@@ -55,12 +57,12 @@ def with_earlier_probes(snapshot: Snapshot, cache: Cache) -> tuple[Probe, ...]:
 
 
 def _lasts(probe: Probe) -> bool:
-    """An error can pass without a reboot, as when memory is freed or a service is started."""
+    """Whether a result holds until a reboot. An error may not, as when memory is freed or a service is started."""
     return probe.outcome not in ("skipped", "failed") or (len(probe.gpus) > 1 and probe.is_bad and not probe.was_busy)
 
 
 def _machine_key(snapshot: Snapshot) -> list[str]:
-    """The IOMMU and the firmware's settings change only with a reboot."""
+    """The probes' cache key, which holds the boot id: the IOMMU and the firmware's settings change only then."""
     driver, host = snapshot.driver, snapshot.host
     return ["probes", repr((host.boot, host.pci_gpus, driver.version, [gpu.uuid for gpu in driver.gpus]))]
 

@@ -15,9 +15,9 @@ class Probe:
     outcome: Literal["passed", "wrong", "failed", "hung", "unsupported", "skipped"]
     detail: str = ""
     through_host: bool = False
-    """Copies that the driver stages in the host's memory. They are tried only where direct ones fail."""
+    """Whether the driver staged the copies in the host's memory. That is tried only where direct ones fail."""
     is_remembered: bool = False
-    """From an earlier `surefit doctor`, since the last reboot."""
+    """Whether it comes from an earlier `surefit doctor`, since the last reboot."""
 
     @property
     def is_bad(self) -> bool:
@@ -25,7 +25,7 @@ class Probe:
 
     @property
     def was_busy(self) -> bool:
-        """Then a failure says nothing of the hardware."""
+        """Whether the GPU was full or taken, so that a failure says nothing of the hardware."""
         return self.detail.endswith(("CUDA_ERROR_OUT_OF_MEMORY", "CUDA_ERROR_DEVICE_UNAVAILABLE"))
 
 
@@ -40,6 +40,8 @@ class Unchecked:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The hardware, software and probe results of one machine at one moment."""
+
     driver: Driver = field(default_factory=Driver)
     host: Host = field(default_factory=Host)
     software: Software = field(default_factory=Software)
@@ -47,13 +49,13 @@ class Snapshot:
     probes: tuple[Probe, ...] = ()
     unchecked: tuple[Unchecked, ...] = ()
     assumed_capability: Capability | None = None
-    """From `--gpu`. Builds are judged for it, in place of the GPUs present."""
+    """The capability given with `--gpu`. Builds are judged for it, in place of the GPUs present."""
     wheel: str | None = None
-    """From `--wheel`: the file that `software` describes, in place of an interpreter."""
+    """The file given with `--wheel`, which `software` then describes in place of an interpreter."""
 
     @property
     def gpus(self) -> list[Gpu]:
-        """Those that the script would see."""
+        """The GPUs that the script would see."""
         return [gpu for gpu in self.driver.gpus if gpu.is_visible]
 
     @property
@@ -64,6 +66,6 @@ class Snapshot:
 
     @property
     def capabilities(self) -> list[Capability]:
-        """Those to judge builds for."""
+        """The compute capabilities to judge builds for."""
         present = sorted({gpu.capability for gpu in self.gpus if gpu.capability})
         return [self.assumed_capability] if self.assumed_capability else present

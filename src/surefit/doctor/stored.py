@@ -1,4 +1,4 @@
-"""A snapshot as a file that a user can attach to a bug report. docs/doctor.md describes the format."""
+"""Saves and loads a snapshot as a file for a bug report, without names. docs/doctor.md describes the format."""
 
 import json
 from pathlib import Path
@@ -19,7 +19,7 @@ def save(snapshot: Snapshot, path: Path) -> None:
 
 
 def load(path: Path) -> Snapshot:
-    """Raises ValueError, with the cause and the fix, if `path` holds no snapshot."""
+    """Reads a saved snapshot. Raises ValueError, with the cause and the fix, if `path` holds none."""
     fix = "make one with `surefit doctor --save FILE`"
     with path.open("rb") as file:
         content = file.read(LARGEST_BYTES + 1)
@@ -36,7 +36,7 @@ def load(path: Path) -> Snapshot:
 
 
 def _integer(digits: str) -> int:
-    """The driver and the kernel count in 64 bits, and arithmetic on far larger numbers overflows."""
+    """Parses an integer of at most 64 bits, as the driver and the kernel count. Far larger ones overflow arithmetic."""
     if len(digits) > _MOST_DIGITS:
         raise ValueError(f"it holds a number of {len(digits)} digits")
     return int(digits)

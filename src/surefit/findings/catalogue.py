@@ -13,6 +13,8 @@ _HEADER = re.compile(r'^\["?([a-z0-9.-]+)"?\]$', re.MULTILINE)
 
 @dataclass(frozen=True)
 class Cause:
+    """One entry of the catalogue: a known cause of trouble, and its fix."""
+
     topic: str
     """The name of the file that holds it."""
     severity: Severity
@@ -35,7 +37,7 @@ class Cause:
 
 
 class _Catalogue(Mapping[str, Cause]):
-    """A file is parsed when one of its causes is first needed, since every run starts here."""
+    """The causes by code. A file is parsed when one of its causes is first needed, since every run starts here."""
 
     @cached_property
     def _files(self) -> dict[str, Path]:

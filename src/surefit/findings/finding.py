@@ -21,7 +21,7 @@ class Finding:
 
 
 class RefusalError(ValueError):
-    """Surefit was asked for something that it can't start."""
+    """Raised when Surefit is asked for something that it can't start."""
 
     def __init__(self, finding: Finding) -> None:
         super().__init__(f"{finding.summary} ({finding.evidence}); {finding.fix}")

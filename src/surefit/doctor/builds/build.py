@@ -9,7 +9,7 @@ Target = Annotated[str, Meta(pattern=r"^[0-9]{2,3}[af]?\Z")]
 """What code was compiled for, as nvcc spells it after sm_: 86, 90a or 100f."""
 
 Number = Annotated[str, Meta(pattern=r"^[0-9]{1,4}(\.[0-9]{1,4}){0,3}\Z")]
-"""Of CUDA or cuDNN, such as 12.5. Only the major number where the files tell no more."""
+"""A version of CUDA or cuDNN, such as 12.5. Only the major number where the files tell no more."""
 
 
 @dataclass(frozen=True)
@@ -26,20 +26,22 @@ class Fatbins:
     ptx_bytes: int = 0
     """How much text it would compile, for all of them together."""
     has_zstd: bool = False
-    """Older drivers can't unpack that."""
+    """Whether any is compressed with zstd, which older drivers can't unpack."""
 
 
 @dataclass(frozen=True)
 class Build:
+    """One framework's GPU code, and the CUDA libraries that it needs."""
+
     framework: str
-    """tensorflow, jax or torch."""
+    """The framework's name: tensorflow, jax or torch."""
     distribution: str
     version: str
-    """The word unknown, where it was installed without metadata."""
+    """Its version, or the word unknown where it was installed without metadata."""
     cuda: Number | None = None
-    """What it was built with."""
+    """The CUDA that it was built with."""
     cudnn: Number | None = None
-    """The oldest that it accepts."""
+    """The oldest cuDNN that it accepts."""
     libraries: tuple[str, ...] = ()
     """The sonames that it must load to use a GPU, apart from the driver's."""
     fatbins: tuple[Fatbins, ...] = ()

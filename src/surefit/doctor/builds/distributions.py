@@ -13,14 +13,16 @@ _CUDNN_FLOOR = re.compile(r"nvidia[-_]cudnn[^;]{0,80}?[>=~]=\s*([0-9]{1,3}\.[0-9
 
 @dataclass(frozen=True)
 class Distribution:
+    """What a distribution's metadata says of it."""
+
     name: str
     version: str
     cudnn: str | None = None
-    """The oldest that its requirements admit."""
+    """The oldest cuDNN that its requirements admit."""
 
 
 def find_distribution(files: Files, names: str) -> Distribution | None:
-    """The one whose canonical name matches the pattern `names`.
+    """The distribution whose canonical name matches the pattern `names`.
 
     tensorflow and tensorflow-gpu overwrite each other's files, so of several the last installed is the one that counts.
     """

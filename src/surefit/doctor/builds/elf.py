@@ -1,4 +1,4 @@
-"""The few parts of a shared library that tell of its GPU code and of what it loads.
+"""Parses the few parts of a shared library that tell of its GPU code and of what it loads.
 
 TensorFlow has some eighty libraries. pyelftools takes longer to import and list their sections than the whole
 reading takes with `struct`.
@@ -27,8 +27,10 @@ _MOST_DYNAMIC_ENTRIES = 4096
 
 @dataclass(frozen=True)
 class Elf:
+    """A shared library's sections, and what it tells the loader."""
+
     sections: dict[str, range]
-    """Where each lies in the file."""
+    """Each section's bytes in the file, by name."""
     soname: str | None
     needed: tuple[str, ...]
     search_paths: tuple[str, ...]

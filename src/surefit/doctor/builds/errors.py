@@ -2,7 +2,7 @@
 
 
 class UnreadableBuildError(ValueError):
-    """Its message names the file, the cause and the fix."""
+    """A build can't be read. The message names the file, the cause and the fix."""
 
 
 class CpuOnlyWheelError(UnreadableBuildError):

@@ -24,6 +24,8 @@ _COMPILER_NOTE = re.compile(rb"tools, release ([0-9]{1,2}\.[0-9]), V")
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
+    """One image in a fatbin: machine code or PTX for one target."""
+
     kind: int
     target: str
     isa: tuple[int, int]
@@ -42,7 +44,7 @@ def read_fatbins(image: Image, elf: Elf) -> Iterator[Fatbins]:
 
 
 def tally(fatbins: Iterable[Fatbins]) -> tuple[Fatbins, ...]:
-    """Merges those with the same targets, the commonest first."""
+    """Merges the fatbins that have the same targets, the commonest first."""
     counts: Counter[Fatbins] = Counter()
     ptx_bytes: Counter[Fatbins] = Counter()
     for group in fatbins:
@@ -77,7 +79,7 @@ def _containers(image: Image, section: range, holds_only_fatbins: bool) -> Itera
 
 
 def _entry(image: Image, at: int, end: int) -> _Entry | None:
-    """None if no sound entry starts there."""
+    """Parses the entry that starts at `at`. None if no sound one does."""
     if at + _ENTRY.size > end:
         return None
     kind, header_size, size, minor, major, architecture, flags, unpacked_size = _ENTRY.unpack_from(image, at)
@@ -105,7 +107,7 @@ def _summary(image: Image, entries: list[_Entry]) -> Fatbins:
 
 
 def _ptx_target(image: Image, entry: _Entry) -> str:
-    """The driver goes by the text. TensorFlow 2.18's headers say 90 where it says 90a, which no later GPU runs."""
+    """The target in the text, which the driver goes by. TensorFlow 2.18 labels 90a, which no later GPU runs, as 90."""
     size = min(_PTX_HEAD_BYTES, entry.unpacked_bytes)  # no further, or the padding would be taken for data
     if entry.flags & _ZSTD:
         head = zstd_head(image, entry.payload, size)

@@ -28,10 +28,12 @@ ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, Uni
 
 
 class Files(Protocol):
+    """Read access to installed packages, in a folder or a wheel."""
+
     def has(self, name: str) -> bool: ...
 
     def text(self, name: str) -> str:
-        """Empty if there is no such file."""
+        """A file's text, which is empty if there is no such file."""
 
     def libraries(self, package: str) -> list[str]:
         """The shared libraries at any depth below a package's folder."""
@@ -45,7 +47,7 @@ class Files(Protocol):
 
 
 class Folder:
-    """One entry of sys.path."""
+    """The files under one entry of sys.path."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -81,6 +83,8 @@ class Folder:
 
 
 class Wheel:
+    """The files in a wheel."""
+
     def __init__(self, archive: zipfile.ZipFile, size: int) -> None:
         _refuse_odd_members(archive.infolist(), size)
         self._archive = archive

@@ -28,13 +28,15 @@ class Declaration:
 
 @dataclass(frozen=True)
 class Package:
+    """One Python package of a framework, and how to recognise it."""
+
     folder: str
     marker: str
     """A file below `folder` that shows it to be installed, not left behind."""
     distributions: str
     """A pattern for the names under which it is published."""
     declaration: Callable[[Files, str], Declaration | None]
-    """Given `folder`. None for a build without CUDA."""
+    """Reads what it declares, given `folder`. None for a build without CUDA."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def _jax_plugin(cuda: int, files: Files, folder: str) -> Declaration:
 
 
 def _jaxlib(files: Files, folder: str) -> Declaration | None:
-    """Before the plugins, CUDA support was built into jaxlib."""
+    """The declaration of a jaxlib from before the plugins, which had CUDA support built in."""
     return Declaration() if files.libraries(f"{folder}/cuda") else None
 
 

@@ -18,6 +18,8 @@ _BAZEL_LEFTOVER = re.compile(r"_solib_|\.runfiles/")
 
 @dataclass(frozen=True)
 class Library:
+    """The GPU code in one shared library, and what it links to."""
+
     fatbins: tuple[Fatbins, ...]
     compiler: str | None
     linked: tuple[str, ...]
@@ -25,7 +27,7 @@ class Library:
 
 
 def read_libraries(files: Files, package: str, framework: str, *, wants_compiler: bool) -> Iterator[Library]:
-    """Those in the package, and the framework's own that they load from elsewhere, such as conda's lib folder."""
+    """Reads a package's libraries, and the framework's own that they load from elsewhere, such as conda's lib."""
     names = files.libraries(package)
     known = {posixpath.basename(name) for name in names}
     loaded = set()
@@ -51,7 +53,7 @@ def read_libraries(files: Files, package: str, framework: str, *, wants_compiler
 
 
 def _relative_search_paths(library: str, paths: tuple[str, ...]) -> tuple[str, ...]:
-    """An absolute one is left out: it names the machine that built it, or else the user's home."""
+    """The search paths under $ORIGIN. An absolute one names the machine that built it, or else the user's home."""
     folders = (
         posixpath.normpath(f"{posixpath.dirname(library)}/{path[origin.end() :]}")
         for path in paths

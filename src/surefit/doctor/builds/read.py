@@ -31,7 +31,7 @@ def installed_builds(folders: Sequence[Path]) -> tuple[Build, ...]:
 
 
 def wheel_build(path: Path) -> Build:
-    """Unpacks one library at a time into the temporary folder."""
+    """The build in a wheel. It unpacks one library at a time into the temporary folder."""
     try:
         if path.exists() and not path.is_file():  # opening a pipe would wait for ever
             raise UnreadableBuildError(f"{path.name} isn't a regular file; give the path of a .whl file")

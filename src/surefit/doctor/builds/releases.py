@@ -23,8 +23,10 @@ _OLDEST_FOR_KERAS_3 = {"tensorflow": (2, 16), "torch": (2, 1), "jax": (0, 4, 20)
 
 @dataclass(frozen=True)
 class Release:
+    """A framework's published release."""
+
     requirement: str
-    """As pip takes it."""
+    """Its name and version, as pip takes them."""
     oldest_python: Pair
     newest_python: Pair | None
     build: Build
@@ -36,7 +38,7 @@ class Release:
 
 @dataclass(frozen=True)
 class Setting:
-    """What a release has to suit. None admits anything."""
+    """The GPU, Python and driver that a release has to suit. None admits anything."""
 
     gpu: Capability
     python: Pair | None = None
@@ -45,11 +47,13 @@ class Setting:
 
 @dataclass(frozen=True)
 class Offer:
+    """A release that runs on the GPU, and the upgrades that it would take."""
+
     release: Release
     driver: str | None
     """What the user would have to upgrade the driver to."""
     python: str | None
-    """Likewise the interpreter."""
+    """What the user would have to change the interpreter to."""
 
     @property
     def needs(self) -> list[str]:

@@ -14,7 +14,7 @@ class _Toolkit(NamedTuple):
     cuda: Pair
     ptx_isa: Pair
     driver: int
-    """The branch that came with it."""
+    """The driver branch that came with it."""
 
 
 _TOOLKITS = (
@@ -54,13 +54,15 @@ _FIRST_WITH_ZSTD = (12, 4)
 
 @dataclass(frozen=True)
 class DriverNeed:
+    """The oldest driver that a build runs on, and why."""
+
     cuda: Pair
-    """The driver must serve this CUDA or a later one."""
+    """The oldest CUDA that the driver must support."""
     reason: str
 
     @property
     def driver(self) -> str:
-        """Such as "driver 525 or later"."""
+        """The need in words, such as "driver 525 or later"."""
         branch = next((toolkit.driver for toolkit in _TOOLKITS if toolkit.cuda == self.cuda), None)
         return f"driver {branch} or later" if branch else f"a driver for CUDA {dotted(self.cuda)} or later"
 
@@ -77,7 +79,7 @@ def cuda_of(build: Build) -> Pair | None:
 
 
 def served_cuda(driver: Driver) -> Pair | None:
-    """The driver's own word comes first: a compatibility package lets it serve more than its version tells."""
+    """The newest CUDA that a driver supports. Its own word outranks its version, for a compatibility package's sake."""
     branch = (driver.version or "").partition(".")[0]
     if driver.cuda or not branch.isdecimal():
         return driver.cuda

@@ -12,6 +12,7 @@ _ZSTD_LARGEST_WINDOW = 1 << 27
 
 
 def zstd_head(image: Image, payload: range, size: int) -> bytes:
+    """The first `size` bytes of a zstd payload. A build holds hundreds of megabytes of PTX, and only heads matter."""
     frame = first_bytes(image, payload, 2 * _ZSTD_LARGEST_BLOCK)  # zstd yields nothing until it has a whole block
     try:
         return zstandard.ZstdDecompressor(max_window_size=_ZSTD_LARGEST_WINDOW).stream_reader(frame).read(size)
@@ -20,7 +21,7 @@ def zstd_head(image: Image, payload: range, size: int) -> bytes:
 
 
 def lz4_head(image: Image, payload: range, size: int) -> bytes:
-    """The lz4 package has no way to stop early: it unpacks a raw block whole, or not at all."""
+    """The first `size` bytes of a raw LZ4 block. The lz4 package can't stop early: it unpacks all or nothing."""
     block = first_bytes(image, payload, 16 * size)  # ample, even where a long run's length comes first
     head = bytearray()
     at = 0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def is_writable(environment: Mapping[str, str]) -> bool | None:
-    """The driver makes the folder when it needs it, so the nearest one that exists decides."""
+    """Whether the driver can cache kernels. It makes the folder itself, so the nearest one that exists decides."""
     home = environment.get("HOME")
     named = environment.get("CUDA_CACHE_PATH") or (home and f"{home}/.nv/ComputeCache")
     if not named:

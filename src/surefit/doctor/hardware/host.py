@@ -1,4 +1,4 @@
-"""The host, from /proc, /sys and /dev."""
+"""Collects facts of the host and its PCI bus from /proc, /sys and /dev, and the GPUs' faults from the kernel's log."""
 
 import contextlib
 import re
@@ -48,7 +48,7 @@ def _first_match(pattern: str, content: str) -> str | None:
 
 
 def _first_cpu(root: Path) -> str:
-    """The whole file is slow to make on a machine with many cores."""
+    """The start of /proc/cpuinfo. The whole file is slow to make on a machine with many cores."""
     with contextlib.suppress(FileNotFoundError), (root / "proc/cpuinfo").open(errors="replace") as file:
         return file.read(4096)
     return ""
@@ -71,7 +71,7 @@ def _runs_fabric_manager(root: Path) -> bool | None:
 
 
 def _program(process: Path) -> str:
-    """The 15 letters of its name that the kernel keeps."""
+    """A process's name, of which the kernel keeps 15 letters."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         return text(process / "comm")
     return ""

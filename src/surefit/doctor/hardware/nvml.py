@@ -1,4 +1,4 @@
-"""The driver and its GPUs, asked of NVML."""
+"""Collects facts of the driver and its GPUs from NVML."""
 
 import itertools
 import threading
@@ -20,7 +20,7 @@ _PEER_READ = 0  # the bindings define this one as a tuple
 
 
 def collect_driver() -> Driver:
-    """Never raises. A sick driver can block a caller for good, so a thread that can be abandoned does the asking."""
+    """Queries NVML, and never raises. A broken driver can block for good, so the thread that asks can be abandoned."""
     answer = Future[Driver]()
 
     def ask() -> None:
@@ -39,7 +39,7 @@ def collect_driver() -> Driver:
 
 
 def _status(error: Exception) -> int | None:
-    """The bindings also raise errors of their own, as for a name that isn't UTF-8."""
+    """An error's NVML status, if any. The bindings also raise errors of their own, as for a name that isn't UTF-8."""
     return int(error.value) if isinstance(error, pynvml.NVMLError) else None
 
 
@@ -70,6 +70,8 @@ def _if_available(query: Callable[[], Answer]) -> Answer | None:
 
 
 class _Device:
+    """One GPU's NVML handle. It notes when a query shows the GPU to be lost."""
+
     def __init__(self, index: int) -> None:
         self.index, self.is_lost, self.is_permitted, self.handle = index, False, True, None
         try:
@@ -80,7 +82,7 @@ class _Device:
             self.is_permitted = _status(error) != pynvml.NVML_ERROR_NO_PERMISSION
 
     def ask(self, name: str, *arguments: Any, then: Callable[[Any], Any] = lambda answer: answer) -> Any:
-        """None where this GPU or driver can't tell."""
+        """Calls nvmlDeviceGet<name>. None where this GPU or driver can't tell."""
         if self.handle is None:
             return None
         try:

@@ -11,7 +11,7 @@ _SLICE = "MIG-"
 
 
 def visible_ids(driver: Driver, environment: Mapping[str, str]) -> tuple[str, ...]:
-    """Each as the variable would name it."""
+    """The visible GPUs, each as CUDA_VISIBLE_DEVICES would name it."""
     numbers = tuple(map(str, range(len(_permitted(driver)))))
     if VARIABLE not in environment or not numbers:
         return numbers
@@ -33,7 +33,7 @@ def with_visibility(driver: Driver, environment: Mapping[str, str]) -> Driver:
 
 
 def naming(driver: Driver, indices: Iterable[int]) -> str:
-    """A value for the variable. CUDA's numbers differ from NVML's on a mixed machine, or once a GPU is lost."""
+    """CUDA_VISIBLE_DEVICES for these GPUs. CUDA's numbers differ from NVML's on a mixed machine, or if one is lost."""
     names = {gpu.index: gpu.uuid or str(number) for number, gpu in enumerate(_permitted(driver))}
     return ",".join(names[index] for index in indices)
 
@@ -47,7 +47,7 @@ def _permitted(driver: Driver) -> list[Gpu]:
 
 
 def _in_cudas_order(driver: Driver, environment: Mapping[str, str]) -> list[Gpu]:
-    """By default the fastest comes first. NVIDIA doesn't publish how it is chosen, so this is a guess."""
+    """The GPUs as CUDA numbers them: by default the fastest first. NVIDIA doesn't say how, so this is a guess."""
     gpus = _permitted(driver)
     if environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
         return gpus
@@ -70,7 +70,7 @@ def _named(entry: str, ordered: list[Gpu]) -> Gpu | None:
 
 
 def _has_uuid(gpu: Gpu, entry: str) -> bool:
-    """Either may be cut short. Before driver 470 a slice was named MIG-<its card's UUID>/1/0."""
+    """Whether `entry` names `gpu`. Either UUID may be cut short. Before driver 470 a slice was MIG-<card UUID>/1/0."""
     spellings = (entry, entry.removeprefix(_SLICE))
     uuids = filter(None, (gpu.uuid, *gpu.slices))
     return any(name and (name.startswith(uuid) or uuid.startswith(name)) for uuid in uuids for name in spellings)

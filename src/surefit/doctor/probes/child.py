@@ -1,4 +1,4 @@
-"""One probe, on the GPUs that CUDA_VISIBLE_DEVICES leaves. It prints the outcome and a detail, as JSON.
+"""Runs one probe, on the GPUs that CUDA_VISIBLE_DEVICES leaves, and prints the outcome and a detail as JSON.
 
 It calls the driver through ctypes, since the doctor must work where no CUDA package is installed.
 """
@@ -51,10 +51,12 @@ def _expected(word: int, index: int) -> int:
 
 
 class ProbeError(Exception):
-    """Its arguments are the outcome and the detail."""
+    """A probe that didn't pass. Its arguments are the outcome and the detail."""
 
 
 class Cuda:
+    """The CUDA driver's library, with every call's status checked."""
+
     def __init__(self) -> None:
         try:
             self._library = ctypes.CDLL("libcuda.so.1")
@@ -80,7 +82,7 @@ class Buffer:
         self.call("cuMemAlloc_v2", byref(self.address), self.size)
 
     def call(self, function: str, *arguments: Any) -> None:
-        """On this GPU, and to its end."""
+        """Calls the driver on this GPU, and waits for the work to end."""
         self._cuda.call("cuCtxSetCurrent", self.context)
         self._cuda.call(function, *arguments)
         self._cuda.call("cuCtxSynchronize")
@@ -108,7 +110,7 @@ def compute(cuda: Cuda) -> None:
 
 
 def copy(cuda: Cuda, directly: bool) -> None:
-    """Until peer access is enabled, the driver stages a copy in the host's memory."""
+    """Checks copies both ways between two GPUs. Until peer access is enabled, the driver stages them in the host."""
     first, second = (Buffer(cuda, ordinal, _COPIED_BYTES) for ordinal in (0, 1))
     if directly:
         _enable_peer_access(first, second)

@@ -19,7 +19,7 @@ _CHILD = Path(__file__).with_name("child.py")
 
 
 def run_probes(snapshot: Snapshot, environment: Mapping[str, str], suspects: bool, checks: Checks) -> Iterator[Probe]:
-    """`suspects` also tries the pairs whose copies are predicted to freeze the host."""
+    """Probes each GPU, then each pair. `suspects` also tries the pairs that are predicted to freeze the host."""
 
     def run(kind: str, gpus: tuple[int, ...]) -> Probe:
         is_a_slice = any(map(visibility.is_a_slice, snapshot.gpus))

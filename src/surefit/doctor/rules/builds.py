@@ -1,4 +1,4 @@
-"""Will this build run on this GPU?"""
+"""Rules for whether a framework's build runs on the GPUs and their driver."""
 
 import re
 from collections.abc import Iterator
@@ -213,14 +213,14 @@ def _pairings(snapshot: Snapshot) -> Iterator[_Pairing]:
 
 
 def _better_placed(pairing: _Pairing, snapshot: Snapshot) -> list[_Pairing]:
-    """Where its build can't run, the pairings in which it can."""
+    """The pairings in which this one's build can run, if it can't in this one."""
     if pairing.can_run:
         return []
     return [other for other in _pairings(snapshot) if other.build == pairing.build and other.can_run]
 
 
 def _preferring_other_gpus(advice: Advice, pairing: _Pairing, snapshot: Snapshot) -> Advice:
-    """Beside a GPU that suits the build, one that doesn't only has to be hidden."""
+    """Softens `advice` where another GPU suits the build: the one that doesn't only has to be hidden."""
     if not (others := _better_placed(pairing, snapshot)):
         return advice
     suited = sorted(index for other in others for index in other.indices)
@@ -250,7 +250,7 @@ def _jit_obstacles(snapshot: Snapshot, coverage: Coverage) -> Iterator[tuple[str
 
 
 def _commonest(build: Build) -> Fatbins:
-    """These speak for the build. A list of all its targets would suggest cover that only a few kernels have."""
+    """The build's largest group of fatbins. Listing all its targets would suggest cover that few kernels have."""
     return max(build.fatbins, key=lambda fatbins: fatbins.count)
 
 

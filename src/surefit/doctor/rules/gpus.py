@@ -1,4 +1,4 @@
-"""GPUs that are sick or full."""
+"""Rules for GPUs that are faulty or full."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Limits of the host: its memory, and what NCCL needs of it."""
+"""Rules for the host: whether its driver answers, its memory, and what NCCL needs of it."""
 
 from collections.abc import Iterator
 
@@ -21,7 +21,7 @@ def small_shared_memory(snapshot: Snapshot) -> Iterator[Advice]:
 
 
 def _selects(setting: str, interface: str) -> bool:
-    """NCCL's syntax: a list of prefixes, which `=` makes exact names and `^` excludes."""
+    """Whether NCCL_SOCKET_IFNAME selects `interface`. It lists prefixes, which `=` makes exact and `^` excludes."""
     listed = setting.removeprefix("^")
     names = [name.partition(":")[0] for name in listed.removeprefix("=").split(",") if name]
     is_listed = interface in names if listed.startswith("=") else interface.startswith(tuple(names))

@@ -1,4 +1,4 @@
-"""CUDA libraries that wouldn't load, or of which the wrong copy would."""
+"""Rules for CUDA libraries that wouldn't load, or of which the wrong copy would."""
 
 import os
 import re
@@ -19,12 +19,12 @@ _FIRST_NCCL_FOR = {(12, 0): (2, 26)}
 
 
 def builds_in_use(snapshot: Snapshot) -> Iterable[Build]:
-    """None where there is no GPU for them to fail on."""
+    """The frameworks' GPU builds, or none where there is no GPU for them to fail on."""
     return snapshot.software.gpu_frameworks.values() if snapshot.gpus or snapshot.capabilities else ()
 
 
 def fatal_for(build: Build, software: Software) -> Severity:
-    """A framework that Keras doesn't run on may only be there to load data."""
+    """The severity of a fault that stops `build`. A framework other than the backend may only load data."""
     return "error" if software.backend in (None, build.framework) else "warning"
 
 
@@ -37,7 +37,7 @@ def _loaded(software: Software, build: Build, name: str = "") -> list[File]:
 
 
 def loaded_cudnn(software: Software, build: Build) -> File | None:
-    """If its version is known."""
+    """The cuDNN that `build` would load, if its version is known."""
     return next((file for file in _loaded(software, build, "libcudnn.so") if file.version), None)
 
 
@@ -136,7 +136,7 @@ def _requirements(software: Software, build: Build) -> list[Requirement]:
 
 
 def _disputes(software: Software, build: Build) -> dict[str, tuple[Requirement, Requirement]]:
-    """For each wheel that it loads in a release that suits only another framework: its requirement and theirs."""
+    """Both requirements, its own first, for each wheel that `build` loads in a release that suits only another."""
     loaded = {file.package for file in _loaded(software, build)}
     return {
         ours.package: (ours, theirs)

@@ -1,4 +1,4 @@
-"""Copies between GPUs that hang or go wrong."""
+"""Rules for copies between GPUs that hang or go wrong."""
 
 from collections.abc import Iterator
 
@@ -74,7 +74,7 @@ def _is_beyond(level: str, snapshot: Snapshot, link: Link) -> bool:
 
 
 def _without_peer_copies(snapshot: Snapshot, links: list[Link]) -> Remedy:
-    """A remedy that sets no variable means that they are off already."""
+    """The remedy that turns peer copies off. It sets no variable if they are off already."""
     variables = snapshot.software.variables
     level = variables.get(_LEVEL)
     if not level or variables.get(_DISABLE) == "1":

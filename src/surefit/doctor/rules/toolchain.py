@@ -1,4 +1,4 @@
-"""What XLA compiles with: ptxas and libdevice."""
+"""Rules for what XLA compiles with: ptxas and libdevice."""
 
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -37,7 +37,7 @@ def _always_compiles(build: Build) -> bool:
 
 
 def _setting(build: Build, toolkit: PurePath) -> dict[str, str]:
-    """JAX overwrites XLA's flag with a folder of its own choice."""
+    """The variable that points XLA at `toolkit`. JAX overwrites XLA's flag with a folder of its own choice."""
     if build.framework == "jax":
         return {"CUDA_ROOT": str(toolkit)}
     value = f"'{toolkit}'" if " " in str(toolkit) else toolkit
@@ -86,7 +86,7 @@ def _flaw(ptxas: File, build: Build, snapshot: Snapshot) -> str | None:
 
 
 def _use_spare(build: Build, toolchain: Toolchain, snapshot: Snapshot) -> Remedy | None:
-    """Through a place that XLA searches before the one where it now finds a ptxas."""
+    """A remedy that puts the spare ptxas in a place that XLA searches before the one where it now finds one."""
     spare, order = toolchain.spare_ptxas, toolchain.ptxas_order
     if spare is None or _flaw(spare, build, snapshot):
         return None

@@ -1,4 +1,4 @@
-"""Frameworks that are missing, and releases that are known not to work together."""
+"""Rules for frameworks that are missing, and releases that are known not to work together."""
 
 from collections.abc import Iterator
 

@@ -15,7 +15,7 @@ def gpu_names(indices: Iterable[int]) -> str:
 
 
 def as_remembered(found: Finding, options: str = "") -> Finding:
-    """`options` are those with which the doctor repeats the probe."""
+    """Marks a finding as from an earlier probe. `options` are those with which the doctor repeats the probe."""
     return replace(
         found,
         evidence=f"{found.evidence}; remembered from an earlier `surefit doctor`",

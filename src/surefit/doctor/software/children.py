@@ -10,7 +10,7 @@ SECONDS = 20  # a first start from a network file system can take several
 
 
 def ask(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
-    """Raises OSError if the program can't be started, and its subclass TimeoutError if it doesn't end."""
+    """Runs a program with a time limit. Raises OSError if it can't start, and TimeoutError if it doesn't end."""
     with subprocess.Popen(
         command,
         env=environment,

@@ -25,7 +25,7 @@ Fact = TypeVar("Fact")
 
 
 def collect_software(python: str, environment: Mapping[str, str], checks: Checks, root: Path = Path("/")) -> Software:
-    """Raises ValueError if `python` can't be run, or isn't Python 3.6 or later."""
+    """Examines an interpreter. Raises ValueError if `python` can't be run, or isn't Python 3.6 or later."""
     interpreter = inspect_interpreter(python, environment)
     around = Surroundings(interpreter, environment, root)
     around.consulted.update(interpreter.folders, filter(None, [interpreter.user_site]))
@@ -77,6 +77,6 @@ def _toolchains(around: Surroundings, software: Software, checks: Checks) -> tup
 
 
 def _in_unicode(software: Software) -> Software:
-    """Paths and variables may hold bytes that aren't UTF-8, and that no snapshot could be written with."""
+    """Replaces the bytes in paths and variables that aren't UTF-8, with which no snapshot could be written."""
     text = json.dumps(msgspec.to_builtins(software), ensure_ascii=False)
     return msgspec.json.decode(text.encode(errors="replace"), type=Software)

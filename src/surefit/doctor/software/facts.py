@@ -34,6 +34,8 @@ def dotted(numbers: Release) -> str:
 
 @dataclass(frozen=True)
 class File:
+    """A library or a tool on disk, and how it was found."""
+
     path: str
     source: Source
     version: str | None = None
@@ -46,14 +48,16 @@ class File:
 
 @dataclass(frozen=True)
 class Library:
+    """A CUDA library that is asked for, and the copy that would load."""
+
     soname: str
     framework: str | None = None
-    """The one that asks for it. None for the driver's own."""
+    """The framework that asks for it. None for the driver's own."""
     loaded: File | None = None
     spare: File | None = None
     """A copy that is passed over: a wheel's, or any that is on disk if none would load."""
     other_releases: tuple[str, ...] = ()
-    """Where none would load, the sonames that are there instead."""
+    """The sonames that are there instead, where none would load."""
     is_optional: bool = False
 
 
@@ -66,7 +70,7 @@ class Requirement:
     specifier: str
     oldest: str | None = None
     is_met: bool | None = None
-    """None if the wheel isn't installed."""
+    """Whether the installed wheel suits it. None if there is none."""
 
 
 @dataclass(frozen=True)
@@ -83,31 +87,33 @@ class Toolchain:
 
 @dataclass(frozen=True)
 class Software:
+    """An interpreter's frameworks, and the CUDA libraries and tools that they would use."""
+
     python: str | None = None
-    """Its version."""
+    """The interpreter's version."""
     backend: str | None = None
-    """Keras's, unless the script chooses another."""
+    """Keras's backend, unless the script chooses another."""
     packages: dict[str, str] = field(default_factory=dict)
     """The versions of the frameworks and of NVIDIA's packages, by canonical name."""
     builds: tuple[Build, ...] = ()
-    """Only those for GPUs."""
+    """The frameworks' builds for GPUs. CPU builds are left out."""
     variables: dict[str, str] = field(default_factory=dict)
     """The environment variables that bear on GPUs."""
     requirements: tuple[Requirement, ...] = ()
     libraries: tuple[Library, ...] = ()
     toolchains: tuple[Toolchain, ...] = ()
     are_builds_known: bool = True
-    """If they couldn't be read, a framework without one needn't be a CPU build."""
+    """Whether the builds could be read. If not, a framework without one needn't be a CPU build."""
     consulted: tuple[str, ...] = ()
     """The files and folders that all this was read from, or that were found absent."""
 
     def version(self, framework: str) -> str | None:
-        """Of tensorflow, jax, torch or keras, under whichever name it is distributed."""
+        """The version of tensorflow, jax, torch or keras, under whichever name it is distributed."""
         built = (build.version for build in self.builds if build.framework == framework)
         installed = (version for name, version in sorted(self.packages.items()) if framework_of(name) == framework)
         return next(built, None) or next(installed, None)
 
     @property
     def gpu_frameworks(self) -> dict[str, Build]:
-        """The build that counts for each: of two JAX plugins, the later is used."""
+        """The build that each framework uses: of two JAX plugins, the later."""
         return {build.framework: build for build in self.builds}

@@ -26,13 +26,15 @@ _Answer = tuple[tuple[int, int, int], str, str, list[str], str | None]
 
 @dataclass(frozen=True)
 class Interpreter:
+    """A Python installation, and where it finds packages."""
+
     version: str
     executable: Path
     prefix: Path
     folders: tuple[Path, ...]
-    """Those of `sys.path`, in its order."""
+    """The folders of `sys.path`, in its order."""
     user_site: Path | None
-    """It joins `sys.path` only once it exists."""
+    """The user's site-packages, which joins `sys.path` only once it exists."""
 
 
 def inspect_interpreter(python: str, environment: Mapping[str, str]) -> Interpreter:

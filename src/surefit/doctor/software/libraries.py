@@ -25,6 +25,8 @@ _TOOLKIT_FOLDERS = ("lib64", "lib", "extras/CUPTI/lib64")
 
 
 class LibraryFinder:
+    """Resolves the CUDA libraries of a build as the dynamic loader would."""
+
     def __init__(self, around: Surroundings, versions: Mapping[str, str], wheel_files: Mapping[Path, str]) -> None:
         self._around, self._versions, self._wheel_files = around, versions, wheel_files
         self._loader = Loader(around)
@@ -32,7 +34,7 @@ class LibraryFinder:
         self._known_versions: dict[Path, str | None] = {}
 
     def for_build(self, build: Build) -> Iterator[Library]:
-        """What it names, and what those libraries need in turn."""
+        """The libraries that `build` names, and what those need in turn."""
         framework = build.framework
         asker = [path for pattern in _ASKERS.get(framework, ()) for path in self._around.in_packages(pattern)][:1]
         preloaders = self._around.in_packages(_PRELOADERS[framework]) if framework in _PRELOADERS else []
@@ -59,7 +61,7 @@ class LibraryFinder:
             yield from visit(soname, asker, soname not in build.libraries)
 
     def for_wsl(self) -> Iterator[Library]:
-        """WSL mounts the driver's library in a folder of its own, which the loader may not know."""
+        """The driver's library under WSL, which mounts it in a folder that the loader may not know."""
         folder = self._around.root / "usr/lib/wsl/lib"
         for soname in _DRIVER if self._around.has(folder) else ():
             yield self._library(soname, None, list(self._loader.places(soname, [])), [folder], is_optional=False)

@@ -15,12 +15,13 @@ _QUESTIONS = {
 
 
 def named_version(path: Path) -> str | None:
-    """Toolkits and conda link the soname to a file with the full version in its name; wheels don't."""
+    """The version in a library's file name. Toolkits and conda link the soname to such a file; wheels don't."""
     match = re.search(r"\.so\.([0-9]+(\.[0-9]+){2,})$", path.resolve().name)
     return match[1] if match else None
 
 
 def reported_version(path: Path, environment: Mapping[str, str]) -> str | None:
+    """The version that cuDNN or NCCL reports. A wheel's metadata may be wrong: another may have replaced the file."""
     question = _QUESTIONS.get(path.name.partition(".")[0])
     if question is None:
         return None

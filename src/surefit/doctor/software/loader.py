@@ -29,11 +29,11 @@ class Linkage:
     needed: tuple[str, ...] = ()
     rpath: tuple[Path, ...] = ()
     runpath: tuple[Path, ...] | None = None
-    """If there is one, even an empty one, every RPATH is ignored."""
+    """The RUNPATH's folders. If there is one, even an empty one, every RPATH is ignored."""
 
 
 def read_linkage(path: Path) -> Linkage:
-    """Empty if the file is no whole ELF file."""
+    """Reads a file's linkage, which is empty if it is no whole ELF file."""
     if not is_loadable(path):
         return Linkage()
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
@@ -51,7 +51,7 @@ def read_linkage(path: Path) -> Linkage:
 
 
 def is_loadable(path: Path) -> bool:
-    """The loader passes over what it can't open, and over 32-bit libraries."""
+    """Whether the loader would take a file. It passes over what it can't open, and over 32-bit libraries."""
     try:
         with path.open("rb") as file:
             return file.read(len(_ELF_64)) == _ELF_64
@@ -60,6 +60,8 @@ def is_loadable(path: Path) -> bool:
 
 
 class Loader:
+    """A model of the dynamic loader's search in one interpreter's process."""
+
     def __init__(self, around: Surroundings) -> None:
         self._around = around
         self._linkages: dict[Path, Linkage] = {}

@@ -16,7 +16,7 @@ _CONDA_RECORD = re.compile(r"(cudatoolkit|cuda-version|cuda-nvcc|cudnn|nccl)-([0
 
 
 def distributions(around: Surroundings) -> dict[str, Distribution]:
-    """Chosen by their folders' names: reading the metadata of all in a large environment takes too long."""
+    """The frameworks and NVIDIA's packages, chosen by their folders' names: reading all metadata takes too long."""
     found: dict[str, Distribution] = {}
     for path in around.in_packages("*.*-info"):
         name = canonicalize_name(re.split(r"-(?=[0-9])", path.stem)[0])
@@ -34,7 +34,7 @@ def conda_versions(around: Surroundings) -> dict[str, str]:
 
 
 def requirements(installed: Mapping[str, Distribution]) -> Iterator[Requirement]:
-    """Extras count whether or not they were asked for: a framework loads the wheels that it finds."""
+    """What the frameworks ask of NVIDIA's wheels. Every extra counts: a framework loads the wheels that it finds."""
     for name, distribution in installed.items():
         if not (framework := framework_of(name)):
             continue

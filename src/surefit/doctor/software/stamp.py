@@ -29,7 +29,7 @@ RECORDED_VARIABLES = (
     "XLA_PYTHON_CLIENT_MEM_FRACTION",
     "XLA_PYTHON_CLIENT_PREALLOCATE",
 )
-"""Those whose values go into a snapshot, which users publish: nothing that could hold a secret."""
+"""The variables whose values go into a snapshot, which users publish: nothing that could hold a secret."""
 
 VARIABLES = (
     *RECORDED_VARIABLES,

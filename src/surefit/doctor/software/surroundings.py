@@ -1,4 +1,4 @@
-"""Where the collectors look."""
+"""Where the software's collectors look: an interpreter, its environment, and the programs that they run."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -18,7 +18,7 @@ class Surroundings:
     consulted: set[Path] = field(default_factory=set)
 
     def has(self, path: Path) -> bool:
-        """What this user may not see is as absent to the framework as it is here."""
+        """Whether `path` can be read. What this user may not see is as absent to the framework as it is here."""
         self.consulted.add(path)
         return os.access(path, os.R_OK)
 
@@ -33,7 +33,7 @@ class Surroundings:
         return self.matching(self.interpreter.folders, pattern)
 
     def listed_in(self, variable: str) -> list[Path]:
-        """An empty entry means the working folder. It is left out: that changes all the time, and is rarely meant."""
+        """The folders in a variable such as PATH, less the working folder, which keeps changing and is rarely meant."""
         return [Path(entry).absolute() for entry in self.environment.get(variable, "").split(os.pathsep) if entry]
 
     def toolkits(self) -> list[Path]:

@@ -25,6 +25,8 @@ _OLDEST_PTXAS_TAKEN = (11, 8)  # from _PREFERS_SETTING on, an older one is passe
 
 
 class ToolchainFinder:
+    """Repeats XLA's search for ptxas and libdevice."""
+
     def __init__(self, around: Surroundings) -> None:
         self._around = around
         self._versions: dict[Path, str | None] = {}
@@ -84,7 +86,7 @@ class ToolchainFinder:
         return [File(str(path), source, version) for path in paths if (version := self._version(path))]
 
     def _version(self, ptxas: Path) -> str | None:
-        """None if it doesn't run. XLA passes over such a one too."""
+        """The version of a ptxas, or None if it doesn't run. XLA passes over such a one too."""
         real = ptxas.resolve()
         if real not in self._versions:
             try:

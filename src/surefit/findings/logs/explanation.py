@@ -1,4 +1,4 @@
-"""From a log to its causes, most likely first."""
+"""Finds the causes that a log shows, most likely first."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -35,6 +35,8 @@ class Unexplained:
 
 @dataclass(frozen=True)
 class Explanation:
+    """What a log shows: its known causes, and the trouble that has none."""
+
     findings: Sequence[Finding]
     unexplained: Sequence[Unexplained]
     lines: int
@@ -44,6 +46,8 @@ class Explanation:
 
 @dataclass(frozen=True)
 class _Sighting:
+    """A signature that occurs in the log, and what it means there."""
+
     reading: Reading
     quotes: Sequence[Quote]
     """The signature's own lines, and then those of the clues that settled its reading."""
@@ -53,7 +57,7 @@ class _Sighting:
 
 
 def explain_log(log: BinaryIO) -> Explanation:
-    """Reads `log` to its end, in constant memory."""
+    """Finds the causes in `log`, which it reads to its end in constant memory."""
     found = scan(log, patterns(), many=device_patterns(), last=later_patterns())
     sightings = _sightings(found)
     named = _named(sightings)
@@ -109,7 +113,7 @@ def _bus(signature: Signature, quote: Quote) -> str | None:
 
 
 def _distinct(found: Scan, signature: Signature) -> Iterable[Quote]:
-    """A message that repeats, as each rank's does, is quoted once."""
+    """A signature's quotes without repeats, such as each rank's copy of one message."""
     first: dict[str, Quote] = {}
     for pattern in signature.patterns:
         for quote in found.quotes.get(pattern, ()):
@@ -140,7 +144,7 @@ def _gravity(code: str, seen: _Sighting) -> int:
 
 
 def _rank(code: str, seen: _Sighting) -> tuple[int, ...]:
-    """Among equally grave and equally certain causes, the first in the log may have led to the others."""
+    """A cause's sort key. Of equally severe and certain causes, the first in the log may have led to the others."""
     rivals = seen.reading.causes
     return CATALOGUE[code].harmless, _gravity(code, seen), len(rivals) > 1, seen.quotes[0].offset, rivals.index(code)
 
@@ -154,7 +158,7 @@ def _summary(code: str, reading: Reading) -> str:
 
 
 def _evidence(quotes: Iterable[Quote]) -> str:
-    """One quote a line of text. The first are the most telling, so those are kept."""
+    """Formats quotes, one a line. The first are the most telling, so those are kept."""
     kept: list[Quote] = []
     for quote in quotes:
         if not any(other.line == quote.line and quote.matched in other.text for other in kept):

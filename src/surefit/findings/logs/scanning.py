@@ -16,7 +16,7 @@ import webencodings
 
 BLOCK_BYTES = 1 << 20
 _MARGIN = 4096
-"""What a window shares with each neighbour: room for the longest message and the text quoted around it."""
+"""The bytes that a window shares with each neighbour: room for the longest message and the text around it."""
 _CONTEXT = 120
 _MOST_QUOTES = 3
 _MANY_QUOTES = 200
@@ -28,13 +28,15 @@ _SPELLED_ESCAPES = (rb"\u001b", b"#033")  # by JSON, as in Docker's own log file
 _UNPRINTED = b"\0\b"
 _CUT_CHARACTER = re.compile(r"(?<=\.\.\.)\ufffd{1,3}|\ufffd(?=\.\.\.)")
 _SPACE = r"(?:\s|\\[nrt]|\xc2\xa0)+"
-"""A message may be wrapped, JSON spells its white space, and text copied from a web page has no-break spaces."""
+"""What a pattern's space matches: a message may be wrapped, JSON escapes white space, web pages use no-break spaces."""
 
 
 @dataclass(frozen=True, order=True)
 class Quote:
+    """One match of a pattern, with the text around it."""
+
     line: int
-    """Counted from 1, by line feeds, as `grep -n` does."""
+    """The line's number, counted from 1 by line feeds, as `grep -n` does."""
     offset: int
     text: str
     matched: str
@@ -42,8 +44,10 @@ class Quote:
 
 @dataclass
 class Scan:
+    """The matches in a log, and its size."""
+
     quotes: dict[str, list[Quote]] = field(default_factory=dict)
-    """For each pattern that occurs, its first occurrences."""
+    """The first occurrences of each pattern that occurs."""
     last: dict[str, int] = field(default_factory=dict)
     """The offset of the last occurrence, for the patterns that it was asked for."""
     lines: int = 0
@@ -84,7 +88,7 @@ class _Matcher:
 
 
 def scan(log: BinaryIO, patterns: Sequence[str], many: Collection[str] = (), last: Collection[str] = ()) -> Scan:
-    """Of `patterns`, those in `many` get more quotes, and those in `last` are followed to the end of the log."""
+    """Searches `log` for `patterns`. Those in `many` get more quotes, and those in `last` are followed to its end."""
     found = Scan()
     room = {pattern: _MANY_QUOTES if pattern in many else _MOST_QUOTES for pattern in patterns}
     last_windows: dict[str, _Window] = {}

@@ -33,9 +33,11 @@ class Reading:
 
 @dataclass(frozen=True)
 class Signature:
+    """The patterns of one message that a program prints, and what it can mean."""
+
     patterns: Sequence[str]
     readings: Sequence[Reading]
-    """The first that suits the log holds. The last suits any."""
+    """Its meanings, of which the first that suits the log holds. The last suits any."""
     per_device: bool = False
     """Whether each PCI address is read on its own, with only the clues that name it."""
 
@@ -56,7 +58,7 @@ def patterns() -> list[str]:
 
 
 def device_patterns() -> set[str]:
-    """Those that name a PCI address, of which a kernel's log has many."""
+    """The patterns that name a PCI address, of which a kernel's log has many."""
     found = set[str]()
     for signature in signatures():
         if signature.per_device:
@@ -66,7 +68,7 @@ def device_patterns() -> set[str]:
 
 
 def later_patterns() -> set[str]:
-    """Those of the clues whose last occurrence matters."""
+    """The patterns of the clues whose last occurrence matters."""
     return {clues()[name] for signature in signatures() for reading in signature.readings for name in reading.then}
 
 
@@ -81,7 +83,7 @@ def _signature(
 
 
 def _own_findings() -> list[Signature]:
-    """The log of a run under Surefit holds findings already."""
+    """Signatures for Surefit's own findings, which the log of a run under Surefit holds already."""
     return [
         Signature([rf"{severity}\[{code}\]:"], [Reading([code], severity=severity)])
         for code in CATALOGUE
