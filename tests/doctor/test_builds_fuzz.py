@@ -11,8 +11,7 @@ import zstandard
 from binaries import LZ4, PTX, ZSTD, entry, fatbin, install, library, metadata, ptx, sass, torch, wheel
 
 from surefit.doctor.builds.build import Build
-from surefit.doctor.builds.errors import UnreadableBuildError
-from surefit.doctor.builds.read import installed_builds, wheel_build
+from surefit.doctor.builds.read import UnreadableBuildError, installed_builds, wheel_build
 from surefit.doctor.rules.builds import RULES
 from surefit.doctor.snapshot import Snapshot
 from surefit.doctor.software.facts import Software

@@ -11,9 +11,8 @@ from binaries import LTO, LZ4, ZSTD, entry, fatbin, install, library, metadata, 
 
 from surefit.doctor.builds.build import Build, Fatbins
 from surefit.doctor.builds.elf import parse_elf
-from surefit.doctor.builds.errors import CpuOnlyWheelError, UnreadableBuildError
-from surefit.doctor.builds.read import installed_builds, wheel_build
-from surefit.doctor.builds.unpack import lz4_head
+from surefit.doctor.builds.fatbin import lz4_head
+from surefit.doctor.builds.read import CpuOnlyWheelError, UnreadableBuildError, installed_builds, wheel_build
 
 AMPERE = fatbin(sass("80"))
 

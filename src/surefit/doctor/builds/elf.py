@@ -8,8 +8,6 @@ import mmap
 import struct
 from dataclasses import dataclass
 
-from surefit.doctor.builds.errors import DamagedError
-
 Image = bytes | mmap.mmap
 """A whole library."""
 
@@ -23,6 +21,10 @@ _END, _NEEDED, _SONAME, _RPATH, _RUNPATH = 0, 1, 14, 15, 29
 _LONGEST_NAME = 255
 _LONGEST_SEARCH_PATH = 1 << 20
 _MOST_DYNAMIC_ENTRIES = 4096
+
+
+class DamagedError(ValueError):
+    """Bytes that break their format. The message completes "the library is damaged: ..."."""
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+import zstandard
+
 from surefit.doctor.builds.build import Fatbins
-from surefit.doctor.builds.elf import Elf, Image, first_bytes
-from surefit.doctor.builds.errors import DamagedError
-from surefit.doctor.builds.unpack import lz4_head, zstd_head
+from surefit.doctor.builds.elf import DamagedError, Elf, Image, first_bytes
 
 _MAGIC = bytes.fromhex("50ed55ba 0100 1000")  # with the version and the header's size
 _CONTAINER = struct.Struct("<8xQ")
@@ -20,6 +20,11 @@ _ARCHITECTURES = range(10, 1000)
 _PTX_HEAD_BYTES = 256
 _PTX_TARGET = re.compile(rb"\.target\s+sm_([1-9][0-9]{1,2}[af]?)\W")
 _COMPILER_NOTE = re.compile(rb"tools, release ([0-9]{1,2}\.[0-9]), V")
+
+_LZ4_SHORTEST_MATCH = 4
+_LZ4_LONG = 15
+_ZSTD_LARGEST_BLOCK = 1 << 17
+_ZSTD_LARGEST_WINDOW = 1 << 27
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +115,7 @@ def _ptx_target(image: Image, entry: _Entry) -> str:
     """The target in the text, which the driver goes by. TensorFlow 2.18 labels 90a, which no later GPU runs, as 90."""
     size = min(_PTX_HEAD_BYTES, entry.unpacked_bytes)  # no further, or the padding would be taken for data
     if entry.flags & _ZSTD:
-        head = zstd_head(image, entry.payload, size)
+        head = _zstd_head(image, entry.payload, size)
     elif entry.flags & _LZ4:
         head = lz4_head(image, entry.payload, size)
     else:
@@ -121,3 +126,43 @@ def _ptx_target(image: Image, entry: _Entry) -> str:
 
 def _in_order(targets: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(set(targets), key=lambda target: (int(target.rstrip("af")), target)))
+
+
+def _zstd_head(image: Image, payload: range, size: int) -> bytes:
+    """The first `size` bytes of a zstd payload. A build holds hundreds of megabytes of PTX, and only heads matter."""
+    frame = first_bytes(image, payload, 2 * _ZSTD_LARGEST_BLOCK)  # zstd yields nothing until it has a whole block
+    try:
+        return zstandard.ZstdDecompressor(max_window_size=_ZSTD_LARGEST_WINDOW).stream_reader(frame).read(size)
+    except zstandard.ZstdError as error:
+        raise DamagedError(f"its GPU code doesn't unpack ({error})") from None
+
+
+def lz4_head(image: Image, payload: range, size: int) -> bytes:
+    """The first `size` bytes of a raw LZ4 block. The lz4 package can't stop early: it unpacks all or nothing."""
+    block = first_bytes(image, payload, 16 * size)  # ample, even where a long run's length comes first
+    head = bytearray()
+    at = 0
+    while at < len(block) and len(head) < size:
+        literals, match = divmod(block[at], 16)
+        literals, at = _lz4_length(block, at + 1, literals)
+        head += block[at : at + min(literals, size)]
+        at += literals
+        if at + 2 > len(block) or len(head) >= size:
+            break
+        distance = int.from_bytes(block[at : at + 2], "little")
+        if not 0 < distance <= len(head):
+            raise DamagedError("its GPU code doesn't unpack (an LZ4 match points outside the text)")
+        match, at = _lz4_length(block, at + 2, match)
+        match = min(match + _LZ4_SHORTEST_MATCH, size)
+        # A match may overlap its own output, and then repeats.
+        head += (head[-distance:] * (match // distance + 1))[:match]
+    return bytes(head[:size])
+
+
+def _lz4_length(block: bytes, at: int, length: int) -> tuple[int, int]:
+    has_more = length == _LZ4_LONG
+    while has_more and at < len(block):
+        length += block[at]
+        has_more = block[at] == 0xFF
+        at += 1
+    return length, at

@@ -12,8 +12,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Protocol
 
-from surefit.doctor.builds.elf import Image
-from surefit.doctor.builds.errors import DamagedError
+from surefit.doctor.builds.elf import DamagedError, Image
 
 _LIBRARY = re.compile(r"\.so(\.[0-9]+)*\Z")
 _METADATA = re.compile(r"[^/]+\.dist-info/METADATA")

@@ -1,20 +1,58 @@
 """Reads builds from an interpreter's folders or from a wheel, without running any of their code."""
 
 import errno
+import posixpath
+import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from email.parser import HeaderParser
 from pathlib import Path
 
-from surefit.doctor.builds.build import Build
-from surefit.doctor.builds.distributions import Distribution, find_distribution
-from surefit.doctor.builds.errors import CpuOnlyWheelError, DamagedError, UnreadableBuildError
-from surefit.doctor.builds.fatbin import tally
+from packaging.utils import canonicalize_name
+
+from surefit.doctor.builds.build import Build, Fatbins
+from surefit.doctor.builds.elf import DamagedError, parse_elf
+from surefit.doctor.builds.fatbin import compiler_release, read_fatbins, tally
 from surefit.doctor.builds.files import ZIP_ERRORS, Files, Folder, Wheel
 from surefit.doctor.builds.frameworks import LAYOUTS, Layout
-from surefit.doctor.builds.libraries import Library, read_libraries
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _GPU_WHEELS = "a Linux wheel of tensorflow, torch or jax-cuda12-pjrt"
+
+_CUDNN_FLOOR = re.compile(r"nvidia[-_]cudnn[^;]{0,80}?[>=~]=\s*([0-9]{1,3}\.[0-9]{1,3})")
+
+_ORIGIN = re.compile(r"\$(?:ORIGIN|\{ORIGIN\})(?:/|\Z)")
+_CUDA_LIBRARY = re.compile(r"lib(cu(dart|blas|dnn|fft|file|pti|rand|solver|sparse)|nccl|nv(rtc|shmem|JitLink))\w*\.so")
+_BAZEL_LEFTOVER = re.compile(r"_solib_|\.runfiles/")
+
+
+class UnreadableBuildError(ValueError):
+    """A build can't be read. The message names the file, the cause and the fix."""
+
+
+class CpuOnlyWheelError(UnreadableBuildError):
+    """The wheel is sound, and holds nothing for an NVIDIA GPU."""
+
+
+@dataclass(frozen=True)
+class _Distribution:
+    """What a distribution's metadata says of it."""
+
+    name: str
+    version: str
+    cudnn: str | None = None
+    """The oldest cuDNN that its requirements admit."""
+
+
+@dataclass(frozen=True)
+class _Library:
+    """The GPU code in one shared library, and what it links to."""
+
+    fatbins: tuple[Fatbins, ...]
+    compiler: str | None
+    linked: tuple[str, ...]
+    """The CUDA libraries among those that it needs."""
 
 
 def installed_builds(folders: Sequence[Path]) -> tuple[Build, ...]:
@@ -51,7 +89,7 @@ def wheel_build(path: Path) -> Build:
 
 
 def _wheel_build(wheel: Wheel, name: str) -> Build:
-    distribution = find_distribution(wheel, ".*")
+    distribution = _find_distribution(wheel, ".*")
     if not distribution:
         raise UnreadableBuildError(
             f"{name} isn't a wheel: it has no metadata in a dist-info folder; give {_GPU_WHEELS}"
@@ -79,18 +117,18 @@ def _wheel_build(wheel: Wheel, name: str) -> Build:
 def _build(layout: Layout, places: Sequence[Files]) -> Build | None:
     declarations = []
     distributions = []
-    libraries: list[Library] = []
+    libraries: list[_Library] = []
     for package in layout.packages:
         files = next((files for files in places if files.has(f"{package.folder}/{package.marker}")), None)
         if files and (declaration := package.declaration(files, package.folder)):
             declarations.append(declaration)
-            distributions.append(find_distribution(files, package.distributions))
+            distributions.append(_find_distribution(files, package.distributions))
             is_vague = "." not in (declaration.cuda or "")
-            libraries += read_libraries(files, package.folder, layout.framework, wants_compiler=is_vague)
+            libraries += _read_libraries(files, package.folder, layout.framework, wants_compiler=is_vague)
     if not declarations:
         return None
     declared = declarations[0]
-    published = [each for each in distributions if each] or [Distribution(layout.framework, "unknown")]
+    published = [each for each in distributions if each] or [_Distribution(layout.framework, "unknown")]
     cudnn = next((each.cudnn for each in published if each.cudnn), declared.cudnn)
     sonames = {*declared.opened, *(name for library in libraries for name in library.linked)}
     if cudnn and declared.opened:
@@ -104,3 +142,59 @@ def _build(layout: Layout, places: Sequence[Files]) -> Build | None:
         libraries=tuple(sorted(sonames)),
         fatbins=tally(fatbins for library in libraries for fatbins in library.fatbins),
     )
+
+
+def _find_distribution(files: Files, names: str) -> _Distribution | None:
+    """The distribution whose canonical name matches the pattern `names`.
+
+    tensorflow and tensorflow-gpu overwrite each other's files, so of several the last installed is the one that counts.
+    """
+    candidates = [
+        path
+        for path in files.metadata()
+        if re.fullmatch(names, canonicalize_name(re.split(r"-|\.(?:egg|dist)-info", path)[0])) and files.has(path)
+    ]
+    if not candidates:
+        return None
+    headers = HeaderParser().parsestr(files.text(max(candidates, key=files.installed_at)))
+    if not (headers["Name"] and headers["Version"]):
+        return None
+    floors = (_CUDNN_FLOOR.match(str(requirement)) for requirement in headers.get_all("Requires-Dist", []))
+    cudnn = next((floor[1] for floor in floors if floor), None)
+    return _Distribution(canonicalize_name(str(headers["Name"])), str(headers["Version"]), cudnn)
+
+
+def _read_libraries(files: Files, package: str, framework: str, *, wants_compiler: bool) -> Iterator[_Library]:
+    """Reads a package's libraries, and the framework's own that they load from elsewhere, such as conda's lib."""
+    names = files.libraries(package)
+    known = {posixpath.basename(name) for name in names}
+    loaded = set()
+    for name in names:  # grows as it goes
+        try:
+            with files.image(name) as image:
+                elf = parse_elf(image)
+                # libfoo.so, libfoo.so.2 and libfoo.so.2.1 are links or copies of one library.
+                identity = posixpath.dirname(name), elf.soname or name
+                if identity in loaded:
+                    continue
+                loaded.add(identity)
+                fatbins = tally(read_fatbins(image, elf))
+                compiler = compiler_release(image, elf) if wants_compiler else None
+        except DamagedError as error:
+            raise DamagedError(f"{name} is damaged: {error}") from None
+        search_paths = _relative_search_paths(name, elf.search_paths)
+        for needed in elf.needed:
+            if needed.startswith(f"lib{framework}") and needed not in known:
+                known.add(needed)
+                names += [path for folder in search_paths if files.has(path := f"{folder}/{needed}")][:1]
+        yield _Library(fatbins, compiler, tuple(filter(_CUDA_LIBRARY.match, elf.needed)))
+
+
+def _relative_search_paths(library: str, paths: tuple[str, ...]) -> tuple[str, ...]:
+    """The search paths under $ORIGIN. An absolute one names the machine that built it, or else the user's home."""
+    folders = (
+        posixpath.normpath(f"{posixpath.dirname(library)}/{path[origin.end() :]}")
+        for path in paths
+        if (origin := _ORIGIN.match(path)) and not _BAZEL_LEFTOVER.search(path)
+    )
+    return tuple(dict.fromkeys(folders))

@@ -12,8 +12,13 @@ import msgspec
 
 from surefit.doctor.builds.build import Build
 from surefit.doctor.builds.coverage import cover
-from surefit.doctor.builds.generations import has_libraries_before_ampere, has_xla_before_blackwell
-from surefit.doctor.builds.toolkits import Pair, dotted, driver_need
+from surefit.doctor.builds.toolkits import (
+    Pair,
+    dotted,
+    driver_need,
+    has_libraries_before_ampere,
+    has_xla_before_blackwell,
+)
 from surefit.doctor.machine import Capability
 from surefit.doctor.software import facts
 

@@ -1,13 +1,16 @@
-"""Which driver a build needs."""
+"""What a build's CUDA release implies: the driver that it needs, and the GPUs that it is too old for."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from surefit.doctor.builds.build import Build
 from surefit.doctor.builds.coverage import Coverage
-from surefit.doctor.machine import Driver
+from surefit.doctor.machine import Capability, Driver
 
 Pair = tuple[int, int]
+
+_AMPERE = (8, 0)
+BLACKWELL = (10, 0)
 
 
 class _Toolkit(NamedTuple):
@@ -100,3 +103,15 @@ def driver_need(build: Build, coverage: Coverage) -> DriverNeed | None:
         first = next((toolkit for toolkit in _TOOLKITS if toolkit.ptx_isa >= isa), _TOOLKITS[-1])
         needs.append(DriverNeed(first.cuda, f"leaves PTX of version {dotted(isa)} for the driver to compile"))
     return max(needs, key=lambda need: need.cuda, default=None)
+
+
+def has_libraries_before_ampere(build: Build, gpu: Capability) -> bool:
+    """Whether the GPU is Ampere or later, and the build older than CUDA 11, whose cuBLAS and cuDNN first support it."""
+    cuda = cuda_of(build)
+    return gpu >= _AMPERE and cuda is not None and cuda < (11, 0)
+
+
+def has_xla_before_blackwell(build: Build, gpu: Capability) -> bool:
+    """Whether TensorFlow's XLA can't target the GPU. It writes its own CUDA's PTX, which names Blackwell from 12.8."""
+    cuda = cuda_of(build)
+    return build.framework == "tensorflow" and gpu >= BLACKWELL and cuda is not None and cuda < (12, 8)

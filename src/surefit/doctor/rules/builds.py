@@ -7,9 +7,15 @@ from dataclasses import dataclass, replace
 from surefit.doctor.advice import Advice, Remedy
 from surefit.doctor.builds.build import Build, Fatbins
 from surefit.doctor.builds.coverage import Coverage, capability_of, count, cover
-from surefit.doctor.builds.generations import BLACKWELL, has_libraries_before_ampere, has_xla_before_blackwell
 from surefit.doctor.builds.releases import Setting, offers, recommend
-from surefit.doctor.builds.toolkits import dotted, driver_need, served_cuda
+from surefit.doctor.builds.toolkits import (
+    BLACKWELL,
+    dotted,
+    driver_need,
+    has_libraries_before_ampere,
+    has_xla_before_blackwell,
+    served_cuda,
+)
 from surefit.doctor.hardware import visibility
 from surefit.doctor.machine import Capability
 from surefit.doctor.rules.words import gpu_names, size

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from surefit.doctor.builds.elf import parse_elf
-from surefit.doctor.builds.errors import DamagedError
+from surefit.doctor.builds.elf import DamagedError, parse_elf
 from surefit.doctor.software.children import ask
 from surefit.doctor.software.facts import Source
 from surefit.doctor.software.surroundings import Surroundings
