@@ -9,8 +9,7 @@ from surefit.cache import Cache
 from surefit.doctor import remembered
 from surefit.doctor.builds.build import Build
 from surefit.doctor.checks import Checks
-from surefit.doctor.hardware.host import collect_host
-from surefit.doctor.hardware.kernel_log import kernel_events
+from surefit.doctor.hardware.host import collect_host, kernel_events
 from surefit.doctor.judge import judge
 from surefit.doctor.machine import Driver, Gpu, Host, Link
 from surefit.doctor.overview import overview

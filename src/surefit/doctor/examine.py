@@ -10,8 +10,7 @@ from surefit.cache import Cache
 from surefit.doctor import remembered
 from surefit.doctor.checks import Checks
 from surefit.doctor.hardware import nvml
-from surefit.doctor.hardware.host import collect_host
-from surefit.doctor.hardware.kernel_log import kernel_events
+from surefit.doctor.hardware.host import collect_host, kernel_events
 from surefit.doctor.hardware.visibility import with_visibility
 from surefit.doctor.machine import Driver
 from surefit.doctor.snapshot import Snapshot

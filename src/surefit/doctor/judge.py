@@ -5,13 +5,13 @@ from functools import partial
 
 from surefit.doctor.advice import Advice
 from surefit.doctor.checks import Checks
-from surefit.doctor.rules import builds, driver, gpus, host, libraries, peers, toolchain, versions
+from surefit.doctor.rules import builds, gpus, host, libraries, peers, toolchain, versions
 from surefit.doctor.snapshot import Snapshot, Unchecked
 from surefit.findings import finding
 
 Rule = Callable[[Snapshot], Iterator[Advice]]
 
-_FOR_A_WHEEL: tuple[Rule, ...] = (*driver.RULES, *builds.RULES)
+_FOR_A_WHEEL: tuple[Rule, ...] = (*host.DRIVER_RULES, *builds.RULES)
 _FOR_THE_MACHINE: tuple[Rule, ...] = (*gpus.RULES, *peers.RULES, *host.RULES)
 _FOR_AN_INTERPRETER: tuple[Rule, ...] = (*libraries.RULES, *toolchain.RULES, *versions.RULES)
 _SEVERITIES = ("error", "warning", "info")

@@ -5,7 +5,7 @@ import re
 import resource
 from pathlib import Path
 
-from surefit.doctor.hardware.files import number, text
+from surefit.doctor.hardware import read_text
 
 _NO_LIMIT = 1 << 60  # the first version of control groups spells that as a huge number
 
@@ -18,23 +18,23 @@ def shared_memory(root: Path) -> int | None:
 
 
 def installed_memory(root: Path) -> int | None:
-    match = re.search(r"MemTotal:\s*(\d+) kB", text(root / "proc/meminfo"))
+    match = re.search(r"MemTotal:\s*(\d+) kB", read_text(root / "proc/meminfo"))
     return int(match[1]) * 1024 if match else None
 
 
 def memory_limit(root: Path) -> int | None:
-    limits = [number(group / name) for group in _groups(root) for name in ("memory.max", "memory.limit_in_bytes")]
-    return min((limit for limit in limits if limit is not None and limit < _NO_LIMIT), default=None)
+    limits = [read_text(group / name) for group in _groups(root) for name in ("memory.max", "memory.limit_in_bytes")]
+    return min((int(limit) for limit in limits if limit.isdecimal() and int(limit) < _NO_LIMIT), default=None)
 
 
 def oom_kills(root: Path) -> int | None:
     files = (group / name for group in _groups(root) for name in ("memory.events", "memory.oom_control"))
-    matches = (re.search(r"^oom_kill (\d+)", text(file), re.MULTILINE) for file in files)
+    matches = (re.search(r"^oom_kill (\d+)", read_text(file), re.MULTILINE) for file in files)
     return next((int(match[1]) for match in matches if match), None)
 
 
 def all_oom_kills(root: Path) -> int:
-    match = re.search(r"^oom_kill (\d+)", text(root / "proc/vmstat"), re.MULTILINE)
+    match = re.search(r"^oom_kill (\d+)", read_text(root / "proc/vmstat"), re.MULTILINE)
     return int(match[1]) if match else 0
 
 
@@ -46,7 +46,7 @@ def address_space_limit() -> int | None:
 def _groups(root: Path) -> list[Path]:
     """This process's control group, and then those above it. A container may mount only one of them, as the top."""
     groups = []
-    for line in text(root / "proc/self/cgroup").splitlines():
+    for line in read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
             own = Path(path.lstrip("/"))
