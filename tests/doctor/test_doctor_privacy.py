@@ -2,7 +2,7 @@
 
 import pytest
 
-from surefit.doctor.privacy import without_names
+from surefit.doctor.stored import without_names
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ from surefit.doctor.checks import Checks
 from surefit.doctor.machine import Driver, Gpu
 from surefit.doctor.rules import libraries, toolchain, versions
 from surefit.doctor.snapshot import Snapshot
-from surefit.doctor.software import children, collect, stamp
-from surefit.doctor.software.facts import Software
+from surefit.doctor.software import collect, surroundings
+from surefit.doctor.software.facts import VARIABLES, Software
 
 CODE = fatbin(sass("80"))
 WHEELS = "$ORIGIN/../nvidia/cuda_runtime/lib:${ORIGIN}/../nvidia/cudnn/lib"
@@ -109,7 +109,7 @@ def advice(software, capability=(8, 6)):
 
 
 def stamps(software):
-    return [path.stat().st_mtime_ns if path.exists() else None for path in map(Path, stamp.watched_paths(software))]
+    return [path.stat().st_mtime_ns if path.exists() else None for path in map(Path, software.consulted)]
 
 
 def test_a_healthy_install_gets_no_finding_and_survives_being_stored(machine):
@@ -334,7 +334,7 @@ def test_every_variable_that_is_read_is_watched(machine):
     machine.jax()
     install(machine.site, metadata("keras", "3.16.0"))
     collect.collect_software(str(machine.prefix / "bin/python"), Noting(machine.environment), Checks(), machine.root)
-    assert {"KERAS_HOME", "CUDA_ROOT"} < read <= set(stamp.VARIABLES)
+    assert {"KERAS_HOME", "CUDA_ROOT"} < read <= set(VARIABLES)
 
 
 @pytest.mark.parametrize(
@@ -373,7 +373,7 @@ def test_a_tool_that_hangs_is_reported_and_stops_nothing_else(machine, tmp_path,
     program(tmp_path / "bin/ptxas", "/bin/sleep 600")
     interpreter = collect.inspect_interpreter(str(machine.prefix / "bin/python"), {})
     monkeypatch.setattr(collect, "inspect_interpreter", lambda *_: interpreter)
-    monkeypatch.setattr(children, "SECONDS", 0.1)
+    monkeypatch.setattr(surroundings, "SECONDS", 0.1)
     software = machine.collect(PATH=tmp_path / "bin")
     assert "ptxas gave no answer" in machine.checks.unchecked.pop().detail
     assert software.libraries and not software.toolchains

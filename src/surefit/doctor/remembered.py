@@ -10,8 +10,7 @@ import msgspec
 from surefit.cache import Cache
 from surefit.doctor.checks import Checks
 from surefit.doctor.snapshot import Probe, Snapshot, Unchecked
-from surefit.doctor.software import stamp
-from surefit.doctor.software.facts import Software
+from surefit.doctor.software.facts import VARIABLES, Software
 
 Entry = TypeVar("Entry")
 Stamp = tuple[int, int, int] | None
@@ -27,14 +26,14 @@ class _StampedSoftware:
 
 
 def software(python: str, environment: Mapping[str, str], cache: Cache, checks: Checks) -> Software:
-    key = ["software", python, repr([environment.get(name) for name in stamp.VARIABLES]), repr(_stamp(__file__))]
+    key = ["software", python, repr([environment.get(name) for name in VARIABLES]), repr(_stamp(__file__))]
     entry = _recall(cache, key, _StampedSoftware)
     if entry is None or any(_stamp(path) != earlier for path, earlier in entry.stamps.items()):
         from surefit.doctor.software.collect import collect_software
 
         own = Checks()
         found = collect_software(python, environment, own)
-        entry = _StampedSoftware(found, own.unchecked, {path: _stamp(path) for path in stamp.watched_paths(found)})
+        entry = _StampedSoftware(found, own.unchecked, {path: _stamp(path) for path in found.consulted})
         if all(unchecked.status == "denied" for unchecked in own.unchecked):  # a crash may be a passing one
             cache.write(key, msgspec.json.encode(entry))
     checks.unchecked += entry.unchecked

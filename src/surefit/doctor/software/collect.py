@@ -1,27 +1,38 @@
-"""Collects one interpreter's `Software`."""
+"""Collects one interpreter's `Software`: its packages from their metadata, and then what they would load."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import Distribution
+from importlib.metadata import Distribution, PathDistribution
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+import packaging.requirements
+from packaging.utils import canonicalize_name
 
 from surefit.doctor.builds.read import installed_builds
 from surefit.doctor.checks import Checks
-from surefit.doctor.software import packages
 from surefit.doctor.software.backend import keras_backend
-from surefit.doctor.software.facts import Library, Software, Toolchain
-from surefit.doctor.software.interpreter import inspect_interpreter
+from surefit.doctor.software.facts import (
+    RECORDED_VARIABLES,
+    Library,
+    Requirement,
+    Software,
+    Toolchain,
+    framework_of,
+    release,
+)
 from surefit.doctor.software.libraries import LibraryFinder
-from surefit.doctor.software.stamp import RECORDED_VARIABLES
-from surefit.doctor.software.surroundings import Surroundings
+from surefit.doctor.software.surroundings import Surroundings, inspect_interpreter
 from surefit.doctor.software.toolchain import USES_XLA, ToolchainFinder
 
 Fact = TypeVar("Fact")
+
+_ALSO_LISTED = re.compile(r"nvidia-.*|tf-keras")
+_CONDA_RECORD = re.compile(r"(cudatoolkit|cuda-version|cuda-nvcc|cudnn|nccl)-([0-9][^-]*)-[^-]+\.json")
 
 
 def collect_software(python: str, environment: Mapping[str, str], checks: Checks, root: Path = Path("/")) -> Software:
@@ -31,9 +42,9 @@ def collect_software(python: str, environment: Mapping[str, str], checks: Checks
     around.consulted.update(interpreter.folders, filter(None, [interpreter.user_site]))
     around.consulted.update([interpreter.executable, interpreter.prefix / "pyvenv.cfg"])
 
-    installed = dict(_attempt(checks, "the installed packages", lambda: packages.distributions(around).items()))
+    installed = dict(_attempt(checks, "the installed packages", lambda: _distributions(around).items()))
     versions = {name: distribution.version for name, distribution in installed.items()}
-    versions.update(_attempt(checks, "conda's packages", lambda: packages.conda_versions(around).items()))
+    versions.update(_attempt(checks, "conda's packages", lambda: _conda_versions(around).items()))
     folders = [folder for folder in interpreter.folders if folder.is_dir()]
     builds = checks.attempt("the frameworks' builds", lambda: tuple(installed_builds(folders)), None)
     software = Software(
@@ -42,7 +53,7 @@ def collect_software(python: str, environment: Mapping[str, str], checks: Checks
         builds=builds or (),
         are_builds_known=builds is not None,
         variables={name: environment[name] for name in RECORDED_VARIABLES if name in environment},
-        requirements=_attempt(checks, "the frameworks' requirements", partial(packages.requirements, installed)),
+        requirements=_attempt(checks, "the frameworks' requirements", partial(_requirements, installed)),
     )
     software = replace(
         software,
@@ -60,7 +71,7 @@ def _attempt(checks: Checks, name: str, check: Callable[[], Iterable[Fact]]) -> 
 def _libraries(
     around: Surroundings, software: Software, installed: Mapping[str, Distribution], checks: Checks
 ) -> Iterable[Library]:
-    finder = LibraryFinder(around, software.packages, packages.wheel_files(installed))
+    finder = LibraryFinder(around, software.packages, _wheel_files(installed))
     for build in software.gpu_frameworks.values():
         yield from _attempt(checks, f"{build.framework}'s CUDA libraries", partial(finder.for_build, build))
     yield from _attempt(checks, "WSL's driver library", finder.for_wsl)
@@ -80,3 +91,49 @@ def _in_unicode(software: Software) -> Software:
     """Replaces the bytes in paths and variables that aren't UTF-8, with which no snapshot could be written."""
     text = json.dumps(msgspec.to_builtins(software), ensure_ascii=False)
     return msgspec.json.decode(text.encode(errors="replace"), type=Software)
+
+
+def _distributions(around: Surroundings) -> dict[str, Distribution]:
+    """The frameworks and NVIDIA's packages, chosen by their folders' names: reading all metadata takes too long."""
+    found: dict[str, Distribution] = {}
+    for path in around.in_packages("*.*-info"):
+        name = canonicalize_name(re.split(r"-(?=[0-9])", path.stem)[0])
+        if name not in found and (framework_of(name) or _ALSO_LISTED.fullmatch(name)):
+            distribution = PathDistribution(path)
+            # An interrupted install leaves a folder with no metadata.
+            if any(map(distribution.read_text, ("METADATA", "PKG-INFO", ""))) and "Version" in distribution.metadata:
+                found[name] = distribution
+    return dict(sorted(found.items()))
+
+
+def _conda_versions(around: Surroundings) -> dict[str, str]:
+    records = around.matching([around.interpreter.prefix / "conda-meta"], "*.json")
+    return {match[1]: match[2] for record in records if (match := _CONDA_RECORD.fullmatch(record.name))}
+
+
+def _requirements(installed: Mapping[str, Distribution]) -> Iterator[Requirement]:
+    """What the frameworks ask of NVIDIA's wheels. Every extra counts: a framework loads the wheels that it finds."""
+    for name, distribution in installed.items():
+        if not (framework := framework_of(name)):
+            continue
+        lines = [line for line in distribution.requires or [] if line.lower().startswith("nvidia")]
+        for wanted in map(packaging.requirements.Requirement, lines):
+            package, specifier = canonicalize_name(wanted.name), wanted.specifier
+            floors = [one.version.removesuffix(".*") for one in specifier if one.operator in ("==", ">=", "~=")]
+            is_met = specifier.contains(installed[package].version, prereleases=True) if package in installed else None
+            yield Requirement(framework, package, str(specifier), max(floors, key=release, default=None), is_met)
+
+
+def _wheel_files(installed: Mapping[str, Distribution]) -> dict[Path, str]:
+    """The NVIDIA wheel that each shared library came from.
+
+    The wheels for CUDA 12 and 13 overwrite some of each other's files, so the size decides whose is there now.
+    """
+    owners = {}
+    for name, distribution in installed.items():
+        record = distribution.read_text("RECORD") if name.startswith("nvidia-") else None
+        for relative, size in re.findall(r"^([^,\n]+\.so[.0-9]*),[^,\n]*,([0-9]+)$", record or "", re.MULTILINE):
+            path = Path(str(distribution.locate_file(relative))).resolve()
+            if path.is_file() and path.stat().st_size == int(size):
+                owners[path] = name
+    return owners

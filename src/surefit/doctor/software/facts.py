@@ -17,6 +17,51 @@ _FRAMEWORKS = {
     "keras": r"keras(-nightly)?",
 }
 
+RECORDED_VARIABLES = (
+    "CUDA_CACHE_DISABLE",
+    "CUDA_CACHE_MAXSIZE",
+    "CUDA_CACHE_PATH",
+    "CUDA_DEVICE_ORDER",
+    "CUDA_DISABLE_PTX_JIT",
+    "CUDA_FORCE_PTX_JIT",
+    "CUDA_HOME",
+    "CUDA_LAUNCH_BLOCKING",
+    "CUDA_MODULE_LOADING",
+    "CUDA_PATH",
+    "CUDA_ROOT",
+    "CUDA_VISIBLE_DEVICES",
+    "JAX_PLATFORMS",
+    "KERAS_BACKEND",
+    "LD_LIBRARY_PATH",
+    "NCCL_P2P_DISABLE",
+    "NCCL_P2P_LEVEL",
+    "NCCL_SHM_DISABLE",
+    "TF_CUDNN_RESET_RND_GEN_STATE",
+    "TF_FORCE_GPU_ALLOW_GROWTH",
+    "TF_USE_LEGACY_KERAS",
+    "XLA_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+)
+"""The variables whose values go into a snapshot, which users publish: nothing that could hold a secret."""
+
+VARIABLES = (
+    *RECORDED_VARIABLES,
+    "CONDA_PREFIX",
+    "HOME",
+    "KERAS_HOME",
+    "PATH",
+    "PYENV_VERSION",
+    "PYTHONHOME",
+    "PYTHONNOUSERSITE",
+    "PYTHONPATH",
+    "PYTHONPLATLIBDIR",
+    "PYTHONUSERBASE",
+    "XLA_FLAGS",
+)
+"""All the variables that a `Software` depends on. It can be cached until one of them changes."""
+
 
 def framework_of(package: str) -> str | None:
     return next((name for name, pattern in _FRAMEWORKS.items() if re.fullmatch(pattern, package)), None)
@@ -105,7 +150,7 @@ class Software:
     are_builds_known: bool = True
     """Whether the builds could be read. If not, a framework without one needn't be a CPU build."""
     consulted: tuple[str, ...] = ()
-    """The files and folders that all this was read from, or that were found absent."""
+    """The files and folders that all this was read from, or found absent: a change to one makes it stale."""
 
     def version(self, framework: str) -> str | None:
         """The version of tensorflow, jax, torch or keras, under whichever name it is distributed."""

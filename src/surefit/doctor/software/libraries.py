@@ -1,14 +1,14 @@
 """The CUDA libraries that each framework would load, and the copies that it would pass over."""
 
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from surefit.doctor.builds.build import Build
 from surefit.doctor.software.facts import File, Library, Source
-from surefit.doctor.software.library_versions import named_version, reported_version
 from surefit.doctor.software.loader import Loader, Place, is_loadable
-from surefit.doctor.software.surroundings import Surroundings
+from surefit.doctor.software.surroundings import Surroundings, ask
 
 # The library that asks for CUDA's. Its search path is the one that counts.
 _ASKERS = {
@@ -22,6 +22,12 @@ _LOADED_ON_DEMAND = {"tensorflow": ("libnccl.so.2",), "jax": ("libnccl.so.2",)}
 _DRIVER = ("libcuda.so.1", "libcuda.so")
 _TOOLKIT_LIBRARY = re.compile(r"lib(cu(blas|dart|dnn|fft|file|pti|rand|solver|sparse)|nvJitLink|nvrtc|nccl)")
 _TOOLKIT_FOLDERS = ("lib64", "lib", "extras/CUPTI/lib64")
+
+# Neither call starts CUDA. They run in a child because a broken cuDNN aborts the process that asks.
+_QUESTIONS = {
+    "libcudnn": "print(library.cudnnGetVersion())",
+    "libnccl": "code = ctypes.c_int(); library.ncclGetVersion(ctypes.byref(code)); print(code.value)",
+}
 
 
 class LibraryFinder:
@@ -90,7 +96,7 @@ class LibraryFinder:
         package = self._wheel_files.get(real)
         if real not in self._known_versions:
             self._around.consulted.add(path)
-            own = named_version(path) or reported_version(path, self._around.environment)
+            own = _named_version(path) or _reported_version(path, self._around.environment)
             self._known_versions[real] = own or self._versions.get(package or "")
         return File(str(path), source, self._known_versions[real], package)
 
@@ -101,3 +107,29 @@ def _stem(soname: str) -> str:
 
 def _as_spares(folders: Iterable[Path]) -> list[Place]:
     return [("spare", folder) for folder in folders]
+
+
+def _named_version(path: Path) -> str | None:
+    """The version in a library's file name. Toolkits and conda link the soname to such a file; wheels don't."""
+    match = re.search(r"\.so\.([0-9]+(\.[0-9]+){2,})$", path.resolve().name)
+    return match[1] if match else None
+
+
+def _reported_version(path: Path, environment: Mapping[str, str]) -> str | None:
+    """The version that cuDNN or NCCL reports. A wheel's metadata may be wrong: another may have replaced the file."""
+    question = _QUESTIONS.get(path.name.partition(".")[0])
+    if question is None:
+        return None
+    program = f"import ctypes, sys; library = ctypes.CDLL(sys.argv[1]); {question}"
+    # cuDNN opens its other parts by name, and some releases have no path to their own folder.
+    search_path = ":".join(filter(None, [str(path.parent), environment.get("LD_LIBRARY_PATH")]))
+    child = ask(
+        [sys.executable, "-I", "-S", "-c", program, str(path)],
+        {"LD_LIBRARY_PATH": search_path, "CUDA_VISIBLE_DEVICES": ""},
+    )
+    code = child.stdout.strip()
+    if not code.isdecimal() or not int(code):
+        return None
+    # cuDNN before 9 and NCCL before 2.9 have one digit for the minor release; later ones have two.
+    major, rest = divmod(int(code), 10_000 if int(code) >= 10_000 else 1000)
+    return "{}.{}.{}".format(major, *divmod(rest, 100))

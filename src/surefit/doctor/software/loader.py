@@ -11,9 +11,8 @@ from functools import cached_property
 from pathlib import Path
 
 from surefit.doctor.builds.elf import DamagedError, parse_elf
-from surefit.doctor.software.children import ask
 from surefit.doctor.software.facts import Source
-from surefit.doctor.software.surroundings import Surroundings
+from surefit.doctor.software.surroundings import Surroundings, ask
 
 Place = tuple[Source, Path]
 _ELF_64 = b"\x7fELF\x02"

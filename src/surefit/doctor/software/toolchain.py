@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from surefit.doctor.builds.build import Build
-from surefit.doctor.software.children import ask
 from surefit.doctor.software.facts import File, Release, Source, Toolchain, release
-from surefit.doctor.software.surroundings import Surroundings
+from surefit.doctor.software.surroundings import Surroundings, ask
 
 USES_XLA = ("tensorflow", "jax")
 _LIBDEVICE = "nvvm/libdevice/libdevice.10.bc"
