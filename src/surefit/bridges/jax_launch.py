@@ -13,7 +13,6 @@ import numpy as np
 
 from surefit.bridges import xla_ffi
 from surefit.bridges.arguments import Kernel, Launch, Result
-from surefit.bridges.xla_call import custom_call
 
 _registered: set[str] = set()
 
@@ -30,7 +29,7 @@ def register(kernel: Kernel) -> Launch:
 
 
 def launch(name: str, fields: Sequence[Any]) -> dict[Result, jax.Array]:
-    call = custom_call(fields, lambda count: jnp.zeros(count, jnp.int32))
+    call = xla_ffi.custom_call(fields, lambda count: jnp.zeros(count, jnp.int32))
     shapes = [jax.ShapeDtypeStruct(result.shape, jnp.dtype(result.dtype)) for result in call.results]
     function = jax.ffi.ffi_call(name, shapes, input_output_aliases=call.aliases)
     return dict(zip(call.results, function(*call.operands, words=np.array(call.words, np.int64)), strict=True))

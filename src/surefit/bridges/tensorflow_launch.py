@@ -13,7 +13,6 @@ import tensorflow as tf
 
 from surefit.bridges import xla_ffi
 from surefit.bridges.arguments import Kernel, Launch, Result, Size, dtype_of
-from surefit.bridges.xla_call import CustomCall, custom_call
 from surefit.compat import tensorflow_xla
 
 _ELEMENTS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int32": "i32", "bool": "i1"}
@@ -28,14 +27,14 @@ def register(kernel: Kernel) -> Launch:
 
 
 def launch(name: str, platform: str, fields: Sequence[Any]) -> dict[Result, Any]:
-    call = custom_call(fields, lambda count: tf.zeros(count, tf.int32))
+    call = xla_ffi.custom_call(fields, lambda count: tf.zeros(count, tf.int32))
     shapes, dtypes = [_known(result.shape) for result in call.results], [result.dtype for result in call.results]
     with tf.device("GPU") if platform == "CUDA" else contextlib.nullcontext():  # whatever scope the script is in
         made = tensorflow_xla.call_module(_module(name, call), platform, call.operands, shapes, dtypes)
     return dict(zip(call.results, made, strict=True))
 
 
-def _module(name: str, call: CustomCall) -> str:
+def _module(name: str, call: xla_ffi.CustomCall) -> str:
     operands = {f"%operand{at}": _type(one.shape, dtype_of(one)) for at, one in enumerate(call.operands)}
     results = [_type(result.shape, result.dtype) for result in call.results]
     ranks = [len(operand.shape) for operand in call.operands]
@@ -70,7 +69,7 @@ def _module(name: str, call: CustomCall) -> str:
     )
 
 
-def _shape_lines(name: str, shape: Sequence[int | Size], call: CustomCall, types: list[str]) -> list[str]:
+def _shape_lines(name: str, shape: Sequence[int | Size], call: xla_ffi.CustomCall, types: list[str]) -> list[str]:
     lines, parts = [], [f"{name}_{axis}" for axis in range(len(shape))]
     for part, size in zip(parts, shape, strict=True):
         if isinstance(size, Size):

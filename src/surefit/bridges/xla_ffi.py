@@ -1,5 +1,10 @@
-"""XLA's FFI through ctypes, so that nothing is built at install time: handlers for kernels that have none of their own.
+"""Launches a kernel as one of XLA's custom calls, for JAX and for TensorFlow.
 
+Its one attribute holds the kernel's words. Addresses and open sizes are known only at run time, so a negative word `w`
+refers to buffer `~w // 8`, counting operands and then results: to its address if `~w % 8` is 0, and otherwise to the
+length of axis `~w % 8 - 1`.
+
+A kernel that has no handler of its own gets one through ctypes, so that nothing is built at install time.
 The layouts are the leading fields of the structs in xla/ffi/api/c_api.h, which are the same in API 0.3 and 0.4.
 """
 
@@ -9,11 +14,12 @@ import operator
 import threading
 from collections.abc import Callable, Generator, Sequence
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from dataclasses import dataclass
 from typing import Any
 
-from surefit.bridges.arguments import Kernel, KernelError
-from surefit.bridges.xla_call import WORDS_A_BUFFER
+from surefit.bridges.arguments import Counters, Kernel, KernelError, Result, Size, is_array
 
+WORDS_A_BUFFER = 8
 _OLDEST_KNOWN_MINOR, _NEWEST_KNOWN_MINOR = 3, 4
 _METADATA_QUERY = 1
 _MAY_BE_RECORDED_IN_A_CUDA_GRAPH = 1
@@ -62,6 +68,37 @@ _Api = _extensible(
 _CallFrame = _extensible(
     api=POINTER(_Api), context=c_void_p, stage=c_int, operands=_Buffers, results=_Buffers, attributes=_Attributes
 )
+
+
+@dataclass(frozen=True)
+class CustomCall:
+    """The buffers and the words of one launch."""
+
+    operands: list[Any]
+    results: list[Result]
+    aliases: dict[int, int]
+    """Maps an operand's position to that of the result that takes its memory. XLA copies an operand still in use."""
+    words: list[int]
+
+    def position(self, array: Any) -> int:
+        return next(at for at, operand in enumerate(self.operands) if operand is array)
+
+
+def custom_call(fields: Sequence[Any], zeros: Callable[[int], Any]) -> CustomCall:
+    """Describes a launch as a custom call. `zeros` makes that many 32-bit integers."""
+    fields = [Result.like(zeros(one.count), overwrite=True) if isinstance(one, Counters) else one for one in fields]
+    results = [field for field in fields if isinstance(field, Result)]
+    given = [*filter(is_array, fields), *(one.overwrites for one in results if one.overwrites is not None)]
+    operands = list({id(array): array for array in given}.values())
+    positions = {id(buffer): at for at, buffer in enumerate([*operands, *results])}
+
+    def word(field: Any) -> int:
+        if isinstance(field, Size):
+            return ~(positions[id(field.array)] * WORDS_A_BUFFER + field.axis + 1)
+        return ~(positions[id(field)] * WORDS_A_BUFFER) if id(field) in positions else field or 0
+
+    aliases = {positions[id(one.overwrites)]: at for at, one in enumerate(results) if one.overwrites is not None}
+    return CustomCall(operands, results, aliases, [word(field) for field in fields])
 
 
 def handler_of(kernel: Kernel) -> int:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from surefit.findings import CATALOGUE, Finding, finding, plural, render
-from surefit.findings.text import block
+from surefit.findings.finding import block
 from surefit.protocol.report import SCHEMA
 
 if TYPE_CHECKING:

@@ -20,8 +20,7 @@ from surefit.doctor.hardware import visibility
 from surefit.doctor.machine import Capability
 from surefit.doctor.rules.words import gpu_names, size
 from surefit.doctor.snapshot import Snapshot
-from surefit.findings import finding
-from surefit.findings.finding import Severity
+from surefit.findings import Severity, finding
 
 _AGAIN = "makes every start do it again"
 _JIT_SWITCHES = {"CUDA_DISABLE_PTX_JIT": "forbids that", "CUDA_CACHE_DISABLE": _AGAIN}

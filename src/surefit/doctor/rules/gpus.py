@@ -6,8 +6,7 @@ from surefit.doctor.advice import Advice, Remedy
 from surefit.doctor.machine import FELL_OFF_THE_BUS, Gpu
 from surefit.doctor.rules.words import as_remembered, gpu_names, size
 from surefit.doctor.snapshot import Probe, Snapshot
-from surefit.findings import Finding, finding
-from surefit.findings.finding import Severity
+from surefit.findings import Finding, Severity, finding
 
 _UNCORRECTABLE = {48, 95}  # Xids
 _LEAST_FREE_BYTES = 1 << 30  # a context, and the handles of cuBLAS and cuDNN, take about half of that

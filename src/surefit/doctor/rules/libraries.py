@@ -9,8 +9,7 @@ from surefit.doctor.advice import Advice, Remedy
 from surefit.doctor.builds.build import Build
 from surefit.doctor.snapshot import Snapshot
 from surefit.doctor.software.facts import File, Library, Release, Requirement, Software, dotted, release
-from surefit.findings import finding
-from surefit.findings.finding import Severity
+from surefit.findings import Severity, finding
 
 # TensorFlow's wheels record only cuDNN's major release. These are from its table of tested builds.
 _CUDNN_OF_TENSORFLOW = {(2, 1): (7, 6), (2, 5): (8, 1), (2, 12): (8, 6)}

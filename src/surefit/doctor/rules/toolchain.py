@@ -8,8 +8,7 @@ from surefit.doctor.builds.build import Build
 from surefit.doctor.rules.libraries import builds_in_use, fatal_for
 from surefit.doctor.snapshot import Snapshot
 from surefit.doctor.software.facts import File, Toolchain, dotted, release
-from surefit.findings import finding
-from surefit.findings.finding import Severity
+from surefit.findings import Severity, finding
 
 _TENSORFLOW_ALWAYS_COMPILES = (2, 11)  # its optimizers use XLA; before that a script had to ask for it
 _FIRST_PTXAS_FOR = {

@@ -6,8 +6,7 @@ from surefit.doctor.advice import Advice, Remedy
 from surefit.doctor.rules.libraries import builds_in_use, loaded_cudnn
 from surefit.doctor.snapshot import Snapshot
 from surefit.doctor.software.facts import Release, dotted, release
-from surefit.findings import finding
-from surefit.findings.finding import Severity
+from surefit.findings import Severity, finding
 from surefit.protocol.settings import BACKENDS
 
 _KERAS_3: Release = (3,)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import BinaryIO, get_args
 
 from surefit.findings.catalogue import CATALOGUE, finding
-from surefit.findings.finding import Finding, Severity
+from surefit.findings.finding import Finding, Severity, plain
 from surefit.findings.logs.scanning import Quote, Scan, scan
 from surefit.findings.logs.signature import (
     Reading,
@@ -17,7 +17,6 @@ from surefit.findings.logs.signature import (
     patterns,
     signatures,
 )
-from surefit.findings.text import plain
 
 _MOST_LINES = 5
 _GRAVEST_FIRST = get_args(Severity)
