@@ -34,12 +34,12 @@ def overview(snapshot: Snapshot, verbose: bool) -> Iterator[tuple[str, str]]:
     if snapshot.probes:
         passed = sum(probe.outcome == "passed" for probe in snapshot.probes)
         earlier = sum(probe.is_remembered for probe in snapshot.probes)
-        note = f"; {earlier} remembered from an earlier `surefit doctor`, and not tried now" * bool(earlier)
+        note = f"; {earlier} remembered from an earlier `surefit doctor`, and not tried now" if earlier else ""
         yield "probes", f"{passed} of {len(snapshot.probes)} passed{note}"
     for probe in snapshot.probes:
         if verbose or probe.outcome != "passed":
-            route = ", through the host" * probe.through_host
-            notes = f" ({probe.detail})" * bool(probe.detail) + ", remembered" * probe.is_remembered
+            route = ", through the host" if probe.through_host else ""
+            notes = (f" ({probe.detail})" if probe.detail else "") + (", remembered" if probe.is_remembered else "")
             yield "probe", f"{gpu_names(probe.gpus)}{route}: {probe.outcome}{notes}"
     if verbose:
         yield from _describe_host(snapshot)

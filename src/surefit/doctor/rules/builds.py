@@ -148,12 +148,12 @@ def libraries_before_ampere(snapshot: Snapshot) -> Iterator[Advice]:
         build = pairing.build
         if has_libraries_before_ampere(build, pairing.gpu) and pairing.coverage.verdict != "cannot_run":
             is_tensorflow_1 = build.framework == "tensorflow" and build.version.startswith("1.")
-            porting = "; TensorFlow 1 code runs under tf.compat.v1, or on NVIDIA's nvidia-tensorflow" * is_tensorflow_1
+            porting = "; TensorFlow 1 code runs under tf.compat.v1, or on NVIDIA's nvidia-tensorflow"
             advice = pairing.advice(
                 "cuda10-libs-on-ampere",
                 f"{pairing.build_name} uses libraries that may fail or give wrong numbers on {pairing.gpu_name}",
                 f"it loads the cuBLAS of CUDA {build.cuda}, whatever newer CUDA is installed",
-                fix=pairing.better_release() + porting,
+                fix=pairing.better_release() + (porting if is_tensorflow_1 else ""),
             )
             yield _preferring_other_gpus(advice, pairing, snapshot)
 

@@ -39,9 +39,8 @@ def sick_gpus(snapshot: Snapshot) -> Iterator[Advice]:
             summary, seen = f"{name} has fallen off the bus since boot", "Xid 79 in the kernel's log; it answers now"
             yield Advice(finding("gpu-fell-off-bus", summary, seen=seen, severity="warning"))
         if gpu.uncorrected_errors or gpu.remapping_failed:
-            seen = f"{gpu.uncorrected_errors or 0} uncorrected errors" + "; remapping failed" * bool(
-                gpu.remapping_failed
-            )
+            remapping = "; remapping failed" if gpu.remapping_failed else ""
+            seen = f"{gpu.uncorrected_errors or 0} uncorrected errors{remapping}"
             yield _leaving_out(gpu.index, finding("gpu-ecc-hardware-fault", f"{name} has faulty memory", seen=seen))
         elif xids & _UNCORRECTABLE:
             summary, seen = f"{name} has had a memory fault since boot", "Xid 48 or 95 in the kernel's log"

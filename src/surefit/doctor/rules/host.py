@@ -79,7 +79,7 @@ def memory_limits(snapshot: Snapshot) -> Iterator[Advice]:
     host, code = snapshot.host, "host-ram-exhausted"
     limit = min(filter(None, (host.memory_limit_bytes, host.memory_bytes)), default=None)
     if snapshot.gpus and limit and limit < _LEAST_MEMORY_BYTES:
-        seen = f"{size(limit)}" + ", by the control group's limit" * (limit == host.memory_limit_bytes)
+        seen = f"{size(limit)}, by the control group's limit" if limit == host.memory_limit_bytes else size(limit)
         yield Advice(finding(code, "the host has little memory for a GPU run", seen=seen, severity="warning"))
     if snapshot.gpus and host.address_space_limit_bytes:
         summary = "CUDA reserves far more address space than it uses, and that is limited"

@@ -92,15 +92,16 @@ def broken_copies(snapshot: Snapshot) -> Iterator[Advice]:
         suspicion, probe = why_suspect(snapshot, link), _probed(snapshot, link)
         if probe and probe.is_bad:
             seen = f"{probe.detail}; {suspicion or 'no sign of the IOMMU or ACS'}"
-            cases.setdefault((CODES[not suspicion], _SYMPTOMS[probe.outcome]), []).append((link, seen))
+            code = CODES[0] if suspicion else CODES[1]
+            cases.setdefault((code, _SYMPTOMS[probe.outcome]), []).append((link, seen))
         elif suspicion and not probe:
             cases.setdefault((CODES[0], "are likely to hang"), []).append((link, suspicion))
     remedy = _without_peer_copies(snapshot, [link for case in cases.values() for link, _ in case])
     for (code, symptom), ((link, seen), *others) in cases.items():
-        more = f", and those of {plural(len(others), 'other pair')}," * bool(others)
+        more = f", and those of {plural(len(others), 'other pair')}," if others else ""
         found = finding(code, f"copies between {gpu_names(link.gpus)}{more} {symptom}", seen=seen, severity="error")
         if (probe := _probed(snapshot, link)) and probe.is_remembered:
-            found = as_remembered(found, " --probes all" * bool(why_suspect(snapshot, link)))
+            found = as_remembered(found, " --probes all" if why_suspect(snapshot, link) else "")
         yield Advice(found, remedy)
 
 

@@ -73,10 +73,8 @@ def mirrored_keras(snapshot: Snapshot) -> Iterator[Advice]:
     keras, is_exposed = software.version("keras"), len(snapshot.gpus) > 1 and _tensorflow_on_gpu(snapshot)
     for code, (since, fixed, effect) in _MIRRORED_BUGS.items():
         if is_exposed and since <= release(keras) < fixed:
-            summary, seen = (
-                f"Keras {keras} {effect} under MirroredStrategy",
-                f"TensorFlow has {len(snapshot.gpus)} GPUs",
-            )
+            summary = f"Keras {keras} {effect} under MirroredStrategy"
+            seen = f"TensorFlow has {len(snapshot.gpus)} GPUs"
             yield Advice(finding(code, summary, seen=seen), backend="tensorflow")
 
 
@@ -91,7 +89,7 @@ def tensorflow_2_4_on_ampere(snapshot: Snapshot) -> Iterator[Advice]:
                 f"{name} {software.packages[name]}" for name in ("cudatoolkit", "cudnn") if name in software.packages
             ]
             seen = f"it was built for CUDA 11.0, and capability {dotted(gpus[0])} came later"
-            seen += f"; installed beside it: {', '.join(beside)}" * bool(beside)
+            seen += f"; installed beside it: {', '.join(beside)}" if beside else ""
             summary = f"GRU layers can crawl or hang with TensorFlow {build.version} on this GPU"
             yield Advice(finding("tf-2.4-ampere-gru-hang", summary, seen=seen), backend="tensorflow")
 

@@ -70,11 +70,12 @@ class ToolchainFinder:
     def _searched_toolkits(self, build: Build, era: Release, wheels: list[Path]) -> list[Path]:
         root = self._around.root
         built_with = root / "usr/local/cuda-{}".format(".".join((build.cuda or "").split(".")[:2]))
-        roots = [built_with] * (era < _PREFERS_SETTING) + [root / "usr/local/cuda"]
-        roots += [root / "opt/cuda"] * (era >= _KNOWS_CONDA) + wheels * (era >= _KNOWS_WHEELS)
+        roots = [built_with, root / "usr/local/cuda"] if era < _PREFERS_SETTING else [root / "usr/local/cuda"]
+        roots += [root / "opt/cuda"] if era >= _KNOWS_CONDA else []
+        roots += wheels if era >= _KNOWS_WHEELS else []
         if build.framework == "jax":
             roots += [path for pattern in _BUNDLED_WITH_JAX for path in self._around.in_packages(pattern)]
-        return roots + [self._around.interpreter.prefix] * (era >= _KNOWS_CONDA)
+        return [*roots, self._around.interpreter.prefix] if era >= _KNOWS_CONDA else roots
 
     def _first(self, roots: dict[Source, list[Path]], sources: Iterable[Source], relative: str) -> File | None:
         candidates = ((root / relative, source) for source in sources for root in roots[source])

@@ -159,7 +159,8 @@ def _quote(window: _Window, start: int, stop: int) -> Quote:
     after = re.split(rb"[\r\n]", window.text[stop : stop + _CONTEXT])[0]
     if len(matched) > 2 * _CONTEXT:
         matched = matched[:_CONTEXT] + b"..." + matched[-_CONTEXT:]
-    text = b"..." * (len(before) == _CONTEXT) + before + matched + after + b"..." * (len(after) == _CONTEXT)
+    before = b"..." + before if len(before) == _CONTEXT else before
+    after = after + b"..." if len(after) == _CONTEXT else after
     line = window.line + window.text.count(b"\n", 0, start)
-    shown = _CUT_CHARACTER.sub("", text.decode(errors="replace"))
+    shown = _CUT_CHARACTER.sub("", (before + matched + after).decode(errors="replace"))
     return Quote(line, window.offset + start, shown, matched.decode(errors="ignore"))
