@@ -125,7 +125,7 @@ def test_the_control_groups_limit(tmp_path, files):
     ],
 )
 def test_nccls_interface(tmp_path, setting, is_wrong):
-    expected = ["nccl-wrong-socket-interface"] * is_wrong
+    expected = ["nccl-wrong-socket-interface"] if is_wrong else []
     assert codes(snapshot_of(host_tree(tmp_path), NCCL_SOCKET_IFNAME=setting)) == expected
     assert codes(snapshot_of(write(tmp_path, {".nccl.conf": f"NCCL_SOCKET_IFNAME={setting}"}))) == expected
 

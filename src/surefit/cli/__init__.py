@@ -8,13 +8,7 @@ from surefit.cli.explain import explain
 from surefit.cli.run import run
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[run, doctor, explain, cache], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="surefit")
 def main() -> None:
     """Run Keras with one device's numbers on any number of devices, and fused recurrent layers."""
-
-
-main.add_command(run)
-main.add_command(doctor)
-main.add_command(explain)
-main.add_command(cache)

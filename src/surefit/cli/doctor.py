@@ -1,20 +1,15 @@
 """`surefit doctor`: takes or loads a snapshot, and prints what the rules find in it."""
 
 import dataclasses
-import json
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import click
 
-from surefit.findings import Finding, plain, plural, render
+from surefit.findings import plain
 
-if TYPE_CHECKING:
-    from surefit.doctor.snapshot import Snapshot
-
-SCHEMA = 1
 _EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -69,7 +64,7 @@ def doctor(
     It changes nothing, and exits with 1 if it found an error.
     """
     from surefit.cache import DOCTOR, Cache, cache_folder
-    from surefit.doctor import examine, stored
+    from surefit.doctor import examine, overview, stored
     from surefit.doctor.judge import judge
     from surefit.protocol.journal import Journal
 
@@ -90,22 +85,5 @@ def doctor(
     except (ValueError, OSError) as error:
         raise click.UsageError(plain(str(error))) from None
     findings = [advice.finding for advice in judge(snapshot)]
-    click.echo(_as_json(snapshot, findings) if as_json else _as_text(snapshot, findings, verbose))
+    click.echo(overview.as_json(snapshot, findings) if as_json else overview.as_text(snapshot, findings, verbose))
     sys.exit(any(found.severity == "error" for found in findings))
-
-
-def _as_json(snapshot: "Snapshot", findings: list[Finding]) -> str:
-    from surefit.doctor.overview import verdicts
-
-    probes = [dataclasses.asdict(probe) for probe in snapshot.probes]
-    found = [dataclasses.asdict(one) for one in findings]
-    return json.dumps({"schema": SCHEMA, "findings": found, "builds": verdicts(snapshot), "probes": probes}, indent=2)
-
-
-def _as_text(snapshot: "Snapshot", findings: list[Finding], verbose: bool) -> str:
-    from surefit.doctor.overview import overview
-
-    facts = "\n".join(f"{label:<8}{plain(line)}" for label, line in overview(snapshot, verbose))
-    errors, warnings = (sum(found.severity == severity for found in findings) for severity in ("error", "warning"))
-    total = f"{plural(errors, 'error')}, {plural(warnings, 'warning')}"
-    return "\n\n".join(filter(None, [facts, *map(render, findings), total]))

@@ -11,18 +11,7 @@ from pathlib import Path
 from surefit.bridges.arguments import KernelError
 from surefit.cuda.device import Group, Launcher, Limits, Link
 
-_COMMAND = (
-    "g++",
-    "-std=c++17",
-    "-O1",
-    "-w",
-    "-shared",
-    "-fPIC",
-    "-fno-strict-aliasing",
-    "-fno-gnu-unique",
-    "-x",
-    "c++",
-)
+_COMMAND = ("g++", "-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-xc++")
 
 
 class Emulator:

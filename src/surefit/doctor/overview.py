@@ -1,5 +1,7 @@
-"""What `surefit doctor` shows of a snapshot, besides its findings."""
+"""What `surefit doctor` prints: the facts of a snapshot and its findings, as text or as JSON."""
 
+import dataclasses
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,11 +9,26 @@ from surefit.doctor.machine import Capability, Gpu
 from surefit.doctor.rules.builds import describe
 from surefit.doctor.rules.words import gpu_names, size
 from surefit.doctor.snapshot import Snapshot
+from surefit.findings import Finding, plain, plural, render
 
+SCHEMA = 1
 _UNKNOWN = "not available"
 
 
-def verdicts(snapshot: Snapshot) -> list[dict[str, Any]]:
+def as_json(snapshot: Snapshot, findings: list[Finding]) -> str:
+    probes = [dataclasses.asdict(probe) for probe in snapshot.probes]
+    found = [dataclasses.asdict(one) for one in findings]
+    return json.dumps({"schema": SCHEMA, "findings": found, "builds": _verdicts(snapshot), "probes": probes}, indent=2)
+
+
+def as_text(snapshot: Snapshot, findings: list[Finding], verbose: bool) -> str:
+    facts = "\n".join(f"{label:<8}{plain(line)}" for label, line in overview(snapshot, verbose))
+    errors, warnings = (sum(found.severity == severity for found in findings) for severity in ("error", "warning"))
+    total = f"{plural(errors, 'error')}, {plural(warnings, 'warning')}"
+    return "\n\n".join(filter(None, [facts, *map(render, findings), total]))
+
+
+def _verdicts(snapshot: Snapshot) -> list[dict[str, Any]]:
     return [
         {"distribution": build.distribution, "version": build.version, "gpu": _dotted(gpu), **describe(build, gpu)}
         for build in snapshot.software.builds
@@ -28,7 +45,7 @@ def overview(snapshot: Snapshot, verbose: bool) -> Iterator[tuple[str, str]]:
     if software.python:
         packages = (item for item in software.packages.items() if verbose or not item[0].startswith("nvidia-"))
         yield "Python", "; ".join([software.python, *map(" ".join, packages)])
-    for verdict in verdicts(snapshot):
+    for verdict in _verdicts(snapshot):
         counts = "{native} native, {ptx_jit} compiled at first use, {no_code} without code".format(**verdict)
         yield "build", "{distribution} {version} on {gpu}: groups of kernels: ".format(**verdict) + counts
     if snapshot.probes:

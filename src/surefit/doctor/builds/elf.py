@@ -44,13 +44,12 @@ def parse_elf(image: Image) -> Elf:
     entries = _dynamic_entries(image, sections.get(".dynamic", range(0)))
     by_tag = dict(entries)
     path_at = by_tag.get(_RUNPATH, by_tag.get(_RPATH))  # the loader ignores RPATH beside RUNPATH
+    paths = [] if path_at is None else _string(image, strings, path_at, _LONGEST_SEARCH_PATH).split(":")
     return Elf(
         sections,
         soname=_string(image, strings, by_tag[_SONAME]) if _SONAME in by_tag else None,
         needed=tuple(_string(image, strings, at) for tag, at in entries if tag == _NEEDED),
-        search_paths=()
-        if path_at is None
-        else tuple(_string(image, strings, path_at, _LONGEST_SEARCH_PATH).split(":")),
+        search_paths=tuple(paths),
     )
 
 

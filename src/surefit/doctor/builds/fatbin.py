@@ -89,11 +89,8 @@ def _entry(image: Image, at: int, end: int) -> _Entry | None:
         return None
     kind, header_size, size, minor, major, architecture, flags, unpacked_size = _ENTRY.unpack_from(image, at)
     payload = range(at + header_size, at + header_size + size)
-    if (
-        header_size < _ENTRY.size
-        or payload.stop > end
-        or (kind in (_PTX, _SASS) and architecture not in _ARCHITECTURES)
-    ):
+    has_odd_target = kind in (_PTX, _SASS) and architecture not in _ARCHITECTURES
+    if header_size < _ENTRY.size or payload.stop > end or has_odd_target:
         return None
     suffix = "a" if flags & _EXACT else "f" if flags & _FAMILY else ""
     return _Entry(kind, f"{architecture}{suffix}", (major, minor), unpacked_size or size, flags, payload)

@@ -38,6 +38,9 @@ class Package:
     declaration: Callable[[Files, str], Declaration | None]
     """Reads what it declares, given `folder`. None for a build without CUDA."""
 
+    def is_in(self, files: Files) -> bool:
+        return files.has(f"{self.folder}/{self.marker}")
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -98,12 +98,7 @@ def _wheel_build(wheel: Wheel, name: str) -> Build:
         build = _build(layout, [wheel])
         if build and build.fatbins:
             return build
-    held = [
-        package.folder
-        for layout in LAYOUTS
-        for package in layout.packages
-        if wheel.has(f"{package.folder}/{package.marker}")
-    ]
+    held = [package.folder for layout in LAYOUTS for package in layout.packages if package.is_in(wheel)]
     if not held:
         raise UnreadableBuildError(f"{name} holds no libraries of TensorFlow, JAX or PyTorch; give {_GPU_WHEELS}")
     if not any(map(wheel.libraries, held)):
@@ -119,7 +114,7 @@ def _build(layout: Layout, places: Sequence[Files]) -> Build | None:
     distributions = []
     libraries: list[_Library] = []
     for package in layout.packages:
-        files = next((files for files in places if files.has(f"{package.folder}/{package.marker}")), None)
+        files = next(filter(package.is_in, places), None)
         if files and (declaration := package.declaration(files, package.folder)):
             declarations.append(declaration)
             distributions.append(_find_distribution(files, package.distributions))

@@ -14,7 +14,6 @@ from surefit.doctor.builds.build import Build
 from surefit.doctor.builds.coverage import cover
 from surefit.doctor.builds.toolkits import (
     Pair,
-    dotted,
     driver_need,
     has_libraries_before_ampere,
     has_xla_before_blackwell,
@@ -61,6 +60,10 @@ class Offer:
     """What the user would have to change the interpreter to."""
 
     @property
+    def framework(self) -> str:
+        return self.release.build.framework
+
+    @property
     def needs(self) -> list[str]:
         return [need for need in (self.python, self.driver) if need]
 
@@ -76,17 +79,13 @@ def known_releases() -> tuple[Release, ...]:
 
 def offers(setting: Setting, *, allows_brief_jit: bool = True) -> list[Offer]:
     """The releases of every framework that run on the GPU without a long wait, newest first."""
-    found = []
+    found, gpu = [], setting.gpu
     for release in known_releases():
-        build, coverage = release.build, cover(release.build, setting.gpu)
+        build, coverage = release.build, cover(release.build, gpu)
         is_ready = coverage.verdict == "native" or (
             allows_brief_jit and coverage.verdict == "ptx_jit" and coverage.is_jit_brief
         )
-        if (
-            not is_ready
-            or has_libraries_before_ampere(build, setting.gpu)
-            or has_xla_before_blackwell(build, setting.gpu)
-        ):
+        if not is_ready or has_libraries_before_ampere(build, gpu) or has_xla_before_blackwell(build, gpu):
             continue
         need = driver_need(build, coverage)
         driver = need.driver if need and setting.served_cuda and setting.served_cuda < need.cuda else None
@@ -96,7 +95,7 @@ def offers(setting: Setting, *, allows_brief_jit: bool = True) -> list[Offer]:
 
 def recommend(framework: str, among: list[Offer]) -> str:
     """A fix: the release that asks for the least change, and the newest too if that is another."""
-    own = [offer for offer in among if offer.release.build.framework == framework]
+    own = [offer for offer in among if offer.framework == framework]
     if own:
         easiest = _easiest(own)
         newest = "" if easiest is own[0] else f", or {own[0]}"
@@ -108,7 +107,7 @@ def recommend(framework: str, among: list[Offer]) -> str:
         instead = f"look for one of the GPU's own time, or build {framework} from source"
         return f"{lacking}, nor of another backend of Keras 3; {instead}"
     other = _easiest(backends)
-    return f"{lacking}; Keras 3 runs on it with {other} and `surefit run --backend {other.release.build.framework}`"
+    return f"{lacking}; Keras 3 runs on it with {other} and `surefit run --backend {other.framework}`"
 
 
 def _easiest(among: list[Offer]) -> Offer:
@@ -119,4 +118,4 @@ def _python_need(release: Release, python: Pair | None) -> str | None:
     oldest, newest = release.oldest_python, release.newest_python
     if python is None or oldest <= python <= (newest or python):
         return None
-    return f"Python {dotted(oldest)} " + (f"to {dotted(newest)}" if newest else "or later")
+    return f"Python {facts.dotted(oldest)} " + (f"to {facts.dotted(newest)}" if newest else "or later")

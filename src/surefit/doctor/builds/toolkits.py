@@ -6,6 +6,7 @@ from typing import NamedTuple
 from surefit.doctor.builds.build import Build
 from surefit.doctor.builds.coverage import Coverage
 from surefit.doctor.machine import Capability, Driver
+from surefit.doctor.software.facts import dotted
 
 Pair = tuple[int, int]
 
@@ -68,10 +69,6 @@ class DriverNeed:
         """The need in words, such as "driver 525 or later"."""
         branch = next((toolkit.driver for toolkit in _TOOLKITS if toolkit.cuda == self.cuda), None)
         return f"driver {branch} or later" if branch else f"a driver for CUDA {dotted(self.cuda)} or later"
-
-
-def dotted(pair: Pair) -> str:
-    return f"{pair[0]}.{pair[1]}"
 
 
 def cuda_of(build: Build) -> Pair | None:

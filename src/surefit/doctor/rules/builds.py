@@ -10,7 +10,6 @@ from surefit.doctor.builds.coverage import Coverage, capability_of, count, cover
 from surefit.doctor.builds.releases import Setting, offers, recommend
 from surefit.doctor.builds.toolkits import (
     BLACKWELL,
-    dotted,
     driver_need,
     has_libraries_before_ampere,
     has_xla_before_blackwell,
@@ -20,6 +19,7 @@ from surefit.doctor.hardware import visibility
 from surefit.doctor.machine import Capability
 from surefit.doctor.rules.words import gpu_names, size
 from surefit.doctor.snapshot import Snapshot
+from surefit.doctor.software.facts import dotted
 from surefit.findings import Severity, finding
 
 _AGAIN = "makes every start do it again"
@@ -183,11 +183,7 @@ def driver_too_old(snapshot: Snapshot) -> Iterator[Advice]:
             continue
         reported.add((pairing.build, need))
         framework = pairing.build.framework
-        fitting = [
-            offer
-            for offer in offers(pairing.setting)
-            if offer.release.build.framework == framework and not offer.driver
-        ]
+        fitting = [one for one in offers(pairing.setting) if one.framework == framework and not one.driver]
         instead = (
             f", or {recommend(framework, fitting)}"
             if fitting

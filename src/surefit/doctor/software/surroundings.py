@@ -116,9 +116,6 @@ class Surroundings:
     def toolkits(self) -> list[Path]:
         """Every folder that may hold an installed CUDA toolkit, the most likely to be meant first."""
         named = [path for name in ("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH") for path in self.listed_in(name)]
-        system = [
-            *self.matching([self.root / "usr/local"], "cuda*"),
-            self.root / "opt/cuda",
-            self.root / "usr/lib/cuda",
-        ]
+        system = self.matching([self.root / "usr/local"], "cuda*")
+        system += [self.root / "opt/cuda", self.root / "usr/lib/cuda"]
         return list(dict.fromkeys([self.interpreter.prefix, *named, *system]))
