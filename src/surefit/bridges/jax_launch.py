@@ -23,8 +23,8 @@ def register(kernel: Kernel) -> Launch:
         jax.ffi.register_ffi_target(kernel.name, capsule, platform="CUDA" if kernel.ordinals else "cpu")
         _registered.add(kernel.name)
         if kernel.xla_handler is None:
-            atexit.unregister(_drain)
-            atexit.register(_drain)
+            atexit.unregister(_wait_for_queued_steps)
+            atexit.register(_wait_for_queued_steps)
     return functools.partial(launch, kernel.name)
 
 
@@ -35,7 +35,7 @@ def launch(name: str, fields: Sequence[Any]) -> dict[Result, jax.Array]:
     return dict(zip(call.results, function(*call.operands, words=np.array(call.words, np.int64)), strict=True))
 
 
-def _drain() -> None:
+def _wait_for_queued_steps() -> None:
     """Waits for queued steps, which would otherwise call a handler in Python after the interpreter has gone."""
     for array in jax.live_arrays():
         with contextlib.suppress(RuntimeError):  # its step has failed, so it is no longer queued

@@ -19,7 +19,7 @@ from typing import Any
 
 from surefit.bridges.arguments import Counters, Kernel, KernelError, Result, Size, is_array
 
-WORDS_A_BUFFER = 8
+_WORDS_PER_BUFFER = 8
 _OLDEST_KNOWN_MINOR, _NEWEST_KNOWN_MINOR = 3, 4
 _METADATA_QUERY = 1
 _MAY_BE_RECORDED_IN_A_CUDA_GRAPH = 1
@@ -94,8 +94,8 @@ def custom_call(fields: Sequence[Any], zeros: Callable[[int], Any]) -> CustomCal
 
     def word(field: Any) -> int:
         if isinstance(field, Size):
-            return ~(positions[id(field.array)] * WORDS_A_BUFFER + field.axis + 1)
-        return ~(positions[id(field)] * WORDS_A_BUFFER) if id(field) in positions else field or 0
+            return ~(positions[id(field.array)] * _WORDS_PER_BUFFER + field.axis + 1)
+        return ~(positions[id(field)] * _WORDS_PER_BUFFER) if id(field) in positions else field or 0
 
     aliases = {positions[id(one.overwrites)]: at for at, one in enumerate(results) if one.overwrites is not None}
     return CustomCall(operands, results, aliases, [word(field) for field in fields])
@@ -144,15 +144,15 @@ def make_handler(run: Callable[[Sequence[int], int], None], on_gpu: bool) -> Any
         run([_resolved(word, buffers) for word in integers.data[: integers.size]], request.stream or 0)
         return None
 
-    def refuse(error: BaseException) -> int:
+    def report_error(error: BaseException) -> int:
         message = f"Surefit's kernel launch failed: {error!r}".encode(errors="replace")
         return int(api.create_error(_ErrorRequest(ctypes.sizeof(_ErrorRequest), None, message, _INTERNAL_ERROR)))
 
-    return CFUNCTYPE(c_void_p, POINTER(_CallFrame))(_Catching(handle, refuse))
+    return CFUNCTYPE(c_void_p, POINTER(_CallFrame))(_ExceptionGuard(handle, report_error))
 
 
-class _Catching(threading.local):
-    """Calls `handle`, or `refuse` if it raises. ctypes would print the exception, and give XLA an arbitrary answer.
+class _ExceptionGuard(threading.local):
+    """Calls `handle`, or `report_error` if it raises. ctypes would print the exception, and give XLA an arbitrary answer.
 
     A signal that came while XLA ran has its handler called as Python next enters a function, outside any `try`, and
     the handler may raise. So the call resumes this thread's generator, which waits inside one.
@@ -160,14 +160,14 @@ class _Catching(threading.local):
 
     __call__ = property(operator.attrgetter("send"))
 
-    def __init__(self, handle: Callable[[Any], int | None], refuse: Callable[[BaseException], int]) -> None:
-        answers = self._answers(handle, refuse)
+    def __init__(self, handle: Callable[[Any], int | None], report_error: Callable[[BaseException], int]) -> None:
+        answers = self._answers(handle, report_error)
         next(answers)
         self.send = answers.send
 
     @staticmethod
     def _answers(
-        handle: Callable[[Any], int | None], refuse: Callable[[BaseException], int]
+        handle: Callable[[Any], int | None], report_error: Callable[[BaseException], int]
     ) -> Generator[int | None, Any, None]:
         answer = None
         while True:
@@ -177,7 +177,7 @@ class _Catching(threading.local):
             except GeneratorExit:
                 return
             except BaseException as error:
-                answer = refuse(error)
+                answer = report_error(error)
 
 
 def _answer_metadata_query(frame: Any) -> bool:
@@ -194,7 +194,7 @@ def _answer_metadata_query(frame: Any) -> bool:
 def _resolved(word: int, buffers: list[Any]) -> int:
     if word >= 0:
         return word
-    index, part = divmod(~word, WORDS_A_BUFFER)
+    index, part = divmod(~word, _WORDS_PER_BUFFER)
     return int(buffers[index].dims[part - 1] if part else buffers[index].data or 0)
 
 

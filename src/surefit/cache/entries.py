@@ -15,7 +15,7 @@ from surefit.cache import folders
 from surefit.protocol.journal import Journal
 
 _DIGEST_BYTES = 32
-_TRIMS_A_FILLING = 16
+_TRIMS_PER_LIMIT = 16  # how often the folder is trimmed while as many bytes as its limit are written
 
 Key = Sequence[str | bytes]
 
@@ -67,7 +67,7 @@ class Cache:
         self._bytes_until_trim -= len(content)
         if self._bytes_until_trim < 0 and folder.name in folders.KINDS:
             folders.trim(folder)
-            self._bytes_until_trim = folders.KINDS[folder.name].most_bytes // _TRIMS_A_FILLING
+            self._bytes_until_trim = folders.KINDS[folder.name].most_bytes // _TRIMS_PER_LIMIT
 
 
 def processor_kind() -> str:

@@ -23,23 +23,23 @@ def lent(cache: Path, folder: Path, pattern: str) -> Iterator[None]:
     with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:  # a read-only mount, or a quota
         probe.write(b"?")
     folders.trim(cache)
-    _seal(folder, pattern, checks=True)
+    _update_checksums(folder, pattern, verify=True)
     yield
-    with contextlib.suppress(OSError):  # the next run seals them
-        _seal(folder, pattern, checks=False)
+    with contextlib.suppress(OSError):  # the next run writes their checksums
+        _update_checksums(folder, pattern, verify=False)
         folders.trim(cache)
 
 
-def _seal(folder: Path, pattern: str, checks: bool) -> None:
-    """Puts a checksum beside each new file. With `checks`, it removes the files that no longer have theirs."""
+def _update_checksums(folder: Path, pattern: str, verify: bool) -> None:
+    """Puts a checksum beside each new file. With `verify`, it removes the files that no longer have theirs."""
     for path in folder.glob(pattern):
-        seal = path.with_name(f"{path.name}.crc")
+        stored = path.with_name(f"{path.name}.crc")
         with contextlib.suppress(FileNotFoundError):  # another run has removed it
-            if not seal.exists():
-                seal.write_text(_checksum(path), encoding="ascii")
-            elif checks and seal.read_bytes() != _checksum(path).encode():
+            if not stored.exists():
+                stored.write_text(_checksum(path), encoding="ascii")
+            elif verify and stored.read_bytes() != _checksum(path).encode():
                 path.unlink()
-                seal.unlink()
+                stored.unlink()
 
 
 def _checksum(path: Path) -> str:

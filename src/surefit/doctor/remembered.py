@@ -27,7 +27,7 @@ class _StampedSoftware:
 
 def software(python: str, environment: Mapping[str, str], cache: Cache, checks: Checks) -> Software:
     key = ["software", python, repr([environment.get(name) for name in VARIABLES]), repr(_stamp(__file__))]
-    entry = _recall(cache, key, _StampedSoftware)
+    entry = _read_entry(cache, key, _StampedSoftware)
     if entry is None or any(_stamp(path) != earlier for path, earlier in entry.stamps.items()):
         from surefit.doctor.software.collect import collect_software
 
@@ -41,7 +41,7 @@ def software(python: str, environment: Mapping[str, str], cache: Cache, checks: 
 
 
 def probes(snapshot: Snapshot, cache: Cache) -> tuple[Probe, ...]:
-    earlier = _recall(cache, _machine_key(snapshot), tuple[Probe, ...]) or ()
+    earlier = _read_entry(cache, _machine_key(snapshot), tuple[Probe, ...]) or ()
     return tuple(replace(probe, is_remembered=True) for probe in earlier)
 
 
@@ -51,11 +51,11 @@ def with_earlier_probes(snapshot: Snapshot, cache: Cache) -> tuple[Probe, ...]:
     earlier = [probe for probe in probes(snapshot, cache) if probe.gpus not in tried]
     known = {probe.gpus for probe in earlier}
     merged = (*(probe for probe in snapshot.probes if probe.gpus not in known), *earlier)
-    cache.write(_machine_key(snapshot), msgspec.json.encode([probe for probe in merged if _lasts(probe)]))
+    cache.write(_machine_key(snapshot), msgspec.json.encode([probe for probe in merged if _holds_until_reboot(probe)]))
     return merged
 
 
-def _lasts(probe: Probe) -> bool:
+def _holds_until_reboot(probe: Probe) -> bool:
     """Whether a result holds until a reboot. An error may not, as when memory is freed or a service is started."""
     return probe.outcome not in ("skipped", "failed") or (len(probe.gpus) > 1 and probe.is_bad and not probe.was_busy)
 
@@ -66,7 +66,7 @@ def _machine_key(snapshot: Snapshot) -> list[str]:
     return ["probes", repr((host.boot, host.pci_gpus, driver.version, [gpu.uuid for gpu in driver.gpus]))]
 
 
-def _recall(cache: Cache, key: list[str], kind: type[Entry]) -> Entry | None:
+def _read_entry(cache: Cache, key: list[str], kind: type[Entry]) -> Entry | None:
     try:
         return msgspec.json.decode(cache.read(key) or b"", type=kind)
     except msgspec.DecodeError:  # none yet, or another release's

@@ -48,7 +48,7 @@ def read_fatbins(image: Image, elf: Elf) -> Iterator[Fatbins]:
                 yield _summary(image, entries)
 
 
-def tally(fatbins: Iterable[Fatbins]) -> tuple[Fatbins, ...]:
+def merge_fatbins(fatbins: Iterable[Fatbins]) -> tuple[Fatbins, ...]:
     """Merges the fatbins that have the same targets, the commonest first."""
     counts: Counter[Fatbins] = Counter()
     ptx_bytes: Counter[Fatbins] = Counter()

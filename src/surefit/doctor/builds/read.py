@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 
 from surefit.doctor.builds.build import Build, Fatbins
 from surefit.doctor.builds.elf import DamagedError, parse_elf
-from surefit.doctor.builds.fatbin import compiler_release, read_fatbins, tally
+from surefit.doctor.builds.fatbin import compiler_release, merge_fatbins, read_fatbins
 from surefit.doctor.builds.files import ZIP_ERRORS, Files, Folder, Wheel
 from surefit.doctor.builds.frameworks import LAYOUTS, Layout
 
@@ -135,7 +135,7 @@ def _build(layout: Layout, places: Sequence[Files]) -> Build | None:
         cuda=next((library.compiler for library in libraries if library.compiler), declared.cuda),
         cudnn=cudnn,
         libraries=tuple(sorted(sonames)),
-        fatbins=tally(fatbins for library in libraries for fatbins in library.fatbins),
+        fatbins=merge_fatbins(fatbins for library in libraries for fatbins in library.fatbins),
     )
 
 
@@ -173,7 +173,7 @@ def _read_libraries(files: Files, package: str, framework: str, *, wants_compile
                 if identity in loaded:
                     continue
                 loaded.add(identity)
-                fatbins = tally(read_fatbins(image, elf))
+                fatbins = merge_fatbins(read_fatbins(image, elf))
                 compiler = compiler_release(image, elf) if wants_compiler else None
         except DamagedError as error:
             raise DamagedError(f"{name} is damaged: {error}") from None

@@ -41,16 +41,16 @@ class Release:
 
 
 @dataclass(frozen=True)
-class Setting:
+class Platform:
     """The GPU, Python and driver that a release has to suit. None admits anything."""
 
     gpu: Capability
     python: Pair | None = None
-    served_cuda: Pair | None = None
+    supported_cuda: Pair | None = None
 
 
 @dataclass(frozen=True)
-class Offer:
+class Candidate:
     """A release that runs on the GPU, and the upgrades that it would take."""
 
     release: Release
@@ -77,9 +77,9 @@ def known_releases() -> tuple[Release, ...]:
     return msgspec.json.decode(TABLE.read_bytes(), type=tuple[Release, ...])
 
 
-def offers(setting: Setting, *, allows_brief_jit: bool = True) -> list[Offer]:
+def candidates(platform: Platform, *, allows_brief_jit: bool = True) -> list[Candidate]:
     """The releases of every framework that run on the GPU without a long wait, newest first."""
-    found, gpu = [], setting.gpu
+    found, gpu = [], platform.gpu
     for release in known_releases():
         build, coverage = release.build, cover(release.build, gpu)
         is_ready = coverage.verdict == "native" or (
@@ -88,21 +88,21 @@ def offers(setting: Setting, *, allows_brief_jit: bool = True) -> list[Offer]:
         if not is_ready or has_libraries_before_ampere(build, gpu) or has_xla_before_blackwell(build, gpu):
             continue
         need = driver_need(build, coverage)
-        driver = need.driver if need and setting.served_cuda and setting.served_cuda < need.cuda else None
-        found.append(Offer(release, driver, _python_need(release, setting.python)))
+        driver = need.driver if need and platform.supported_cuda and platform.supported_cuda < need.cuda else None
+        found.append(Candidate(release, driver, _python_need(release, platform.python)))
     return found
 
 
-def recommend(framework: str, among: list[Offer]) -> str:
+def recommend(framework: str, among: list[Candidate]) -> str:
     """A fix: the release that asks for the least change, and the newest too if that is another."""
-    own = [offer for offer in among if offer.framework == framework]
+    own = [candidate for candidate in among if candidate.framework == framework]
     if own:
         easiest = _easiest(own)
         newest = "" if easiest is own[0] else f", or {own[0]}"
         caveat = "" if easiest.release.runs_keras_3 else f"; {easiest.release.requirement} is too old for Keras 3"
         return f"install {easiest}{newest}{caveat}"
     lacking = f"no release of {framework} that Surefit knows is fully built for this GPU"
-    backends = [offer for offer in among if offer.release.runs_keras_3]
+    backends = [candidate for candidate in among if candidate.release.runs_keras_3]
     if not backends:
         instead = f"look for one of the GPU's own time, or build {framework} from source"
         return f"{lacking}, nor of another backend of Keras 3; {instead}"
@@ -110,8 +110,8 @@ def recommend(framework: str, among: list[Offer]) -> str:
     return f"{lacking}; Keras 3 runs on it with {other} and `surefit run --backend {other.framework}`"
 
 
-def _easiest(among: list[Offer]) -> Offer:
-    return min(among, key=lambda offer: len(offer.needs))
+def _easiest(among: list[Candidate]) -> Candidate:
+    return min(among, key=lambda candidate: len(candidate.needs))
 
 
 def _python_need(release: Release, python: Pair | None) -> str | None:

@@ -78,7 +78,7 @@ def cuda_of(build: Build) -> Pair | None:
     return int(major), int(minor)
 
 
-def served_cuda(driver: Driver) -> Pair | None:
+def supported_cuda(driver: Driver) -> Pair | None:
     """The newest CUDA that a driver supports. Its own word outranks its version, for a compatibility package's sake."""
     branch = (driver.version or "").partition(".")[0]
     if driver.cuda or not branch.isdecimal():

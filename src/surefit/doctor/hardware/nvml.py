@@ -81,7 +81,7 @@ class _Device:
             self.is_lost = _status(error) in (*_LOST, pynvml.NVML_ERROR_UNKNOWN)
             self.is_permitted = _status(error) != pynvml.NVML_ERROR_NO_PERMISSION
 
-    def ask(self, name: str, *arguments: Any, then: Callable[[Any], Any] = lambda answer: answer) -> Any:
+    def query(self, name: str, *arguments: Any, then: Callable[[Any], Any] = lambda answer: answer) -> Any:
         """Calls nvmlDeviceGet<name>. None where this GPU or driver can't tell."""
         if self.handle is None:
             return None
@@ -92,32 +92,32 @@ class _Device:
             return None
 
     def slices(self) -> tuple[str, ...]:
-        places = range(self.ask("MaxMigDeviceCount") or 0)
-        uuids = (self.ask("MigDeviceHandleByIndex", place, then=pynvml.nvmlDeviceGetUUID) for place in places)
+        places = range(self.query("MaxMigDeviceCount") or 0)
+        uuids = (self.query("MigDeviceHandleByIndex", place, then=pynvml.nvmlDeviceGetUUID) for place in places)
         return tuple(uuid[:UUID_LETTERS] for uuid in uuids if uuid)
 
     def describe(self) -> Gpu:
-        ask, brake = self.ask, pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown
-        memory = ask("MemoryInfo")
+        query, brake = self.query, pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown
+        memory = query("MemoryInfo")
         return Gpu(
             index=self.index,
-            name=ask("Name"),
-            capability=ask("CudaComputeCapability", then=tuple),
-            bus_id=ask("PciInfo", then=lambda pci: f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"),
-            uuid=ask("UUID", then=lambda uuid: uuid[:UUID_LETTERS]),
+            name=query("Name"),
+            capability=query("CudaComputeCapability", then=tuple),
+            bus_id=query("PciInfo", then=lambda pci: f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"),
+            uuid=query("UUID", then=lambda uuid: uuid[:UUID_LETTERS]),
             slices=self.slices(),
             is_permitted=self.is_permitted,
             total_bytes=memory.total if memory else None,
             free_bytes=memory.free if memory else None,
-            busy_percent=ask("UtilizationRates", then=lambda rates: rates.gpu),
-            processes=ask("ComputeRunningProcesses", then=len),
-            is_exclusive=ask("ComputeMode", then=lambda mode: mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS),
-            uncorrected_errors=ask(
+            busy_percent=query("UtilizationRates", then=lambda rates: rates.gpu),
+            processes=query("ComputeRunningProcesses", then=len),
+            is_exclusive=query("ComputeMode", then=lambda mode: mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS),
+            uncorrected_errors=query(
                 "TotalEccErrors", pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
             ),
-            remapping_failed=ask("RemappedRows", then=lambda rows: bool(rows[3])),
-            power_limit_watts=ask("EnforcedPowerLimit", then=lambda milliwatts: milliwatts // 1000),
-            has_power_brake=ask("CurrentClocksThrottleReasons", then=lambda reasons: bool(reasons & brake)),
+            remapping_failed=query("RemappedRows", then=lambda rows: bool(rows[3])),
+            power_limit_watts=query("EnforcedPowerLimit", then=lambda milliwatts: milliwatts // 1000),
+            has_power_brake=query("CurrentClocksThrottleReasons", then=lambda reasons: bool(reasons & brake)),
             is_lost=self.is_lost,
         )
 
@@ -126,7 +126,7 @@ def _link(first: _Device, second: _Device) -> Link:
     def offers(feature: int) -> bool | None:
         if second.handle is None:
             return None
-        # Not `ask`: if the second GPU is lost, the first is not.
+        # Not `query`: if the second GPU is lost, the first is not.
         status = first.handle and _if_available(
             lambda: pynvml.nvmlDeviceGetP2PStatus(first.handle, second.handle, feature)
         )

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from surefit.doctor.advice import Advice, Remedy
 from surefit.doctor.builds.build import Build, Fatbins
 from surefit.doctor.builds.coverage import Coverage, capability_of, count, cover
-from surefit.doctor.builds.releases import Setting, offers, recommend
+from surefit.doctor.builds.releases import Platform, candidates, recommend
 from surefit.doctor.builds.toolkits import (
     BLACKWELL,
     driver_need,
     has_libraries_before_ampere,
     has_xla_before_blackwell,
-    served_cuda,
+    supported_cuda,
 )
 from surefit.doctor.hardware import visibility
 from surefit.doctor.machine import Capability
@@ -37,14 +37,14 @@ class _Pairing:
     """One build on one kind of GPU."""
 
     build: Build
-    setting: Setting
+    platform: Platform
     coverage: Coverage
     indices: tuple[int, ...]
     """The GPUs of this kind, where there are several kinds."""
 
     @property
     def gpu(self) -> Capability:
-        return self.setting.gpu
+        return self.platform.gpu
 
     @property
     def build_name(self) -> str:
@@ -68,7 +68,7 @@ class _Pairing:
         )
 
     def better_release(self, *, allows_brief_jit: bool = True) -> str:
-        return recommend(self.build.framework, offers(self.setting, allows_brief_jit=allows_brief_jit))
+        return recommend(self.build.framework, candidates(self.platform, allows_brief_jit=allows_brief_jit))
 
     def advice(
         self,
@@ -176,14 +176,14 @@ def driver_too_old(snapshot: Snapshot) -> Iterator[Advice]:
     """The driver predates a build's CUDA, or the PTX that it would have to compile."""
     reported = set()
     for pairing in _pairings(snapshot):
-        served, need = pairing.setting.served_cuda, driver_need(pairing.build, pairing.coverage)
-        if not served or not need or served >= need.cuda or (pairing.build, need) in reported:
+        supported, need = pairing.platform.supported_cuda, driver_need(pairing.build, pairing.coverage)
+        if not supported or not need or supported >= need.cuda or (pairing.build, need) in reported:
             continue
         if _better_placed(pairing, snapshot):  # the release to name is one for the GPUs that will be used
             continue
         reported.add((pairing.build, need))
         framework = pairing.build.framework
-        fitting = [one for one in offers(pairing.setting) if one.framework == framework and not one.driver]
+        fitting = [one for one in candidates(pairing.platform) if one.framework == framework and not one.driver]
         instead = (
             f", or {recommend(framework, fitting)}"
             if fitting
@@ -193,7 +193,7 @@ def driver_too_old(snapshot: Snapshot) -> Iterator[Advice]:
             "driver-too-old-for-cuda",
             f"{pairing.build_name} needs {need.driver}",
             f"it {need.reason}",
-            f"driver {snapshot.driver.version} serves up to CUDA {dotted(served)}",
+            f"driver {snapshot.driver.version} serves up to CUDA {dotted(supported)}",
             fix=f"upgrade to {need.driver}{instead}",
         )
 
@@ -205,12 +205,12 @@ def _pairings(snapshot: Snapshot) -> Iterator[_Pairing]:
     version = re.match(r"([0-9])\.([0-9]{1,3})", snapshot.software.python or "")
     python = (int(version[1]), int(version[2])) if version else None
     # An assumed GPU is in another machine, with another driver.
-    served = None if snapshot.assumed_capability else served_cuda(snapshot.driver)
+    supported = None if snapshot.assumed_capability else supported_cuda(snapshot.driver)
     is_mixed = len(snapshot.capabilities) > 1
     for build in snapshot.software.builds:
         for gpu in snapshot.capabilities:
             indices = tuple(one.index for one in snapshot.gpus if is_mixed and one.capability == gpu)
-            yield _Pairing(build, Setting(gpu, python, served), cover(build, gpu), indices)
+            yield _Pairing(build, Platform(gpu, python, supported), cover(build, gpu), indices)
 
 
 def _better_placed(pairing: _Pairing, snapshot: Snapshot) -> list[_Pairing]:

@@ -38,13 +38,13 @@ _CONDA_RECORD = re.compile(r"(cudatoolkit|cuda-version|cuda-nvcc|cudnn|nccl)-([0
 def collect_software(python: str, environment: Mapping[str, str], checks: Checks, root: Path = Path("/")) -> Software:
     """Examines an interpreter. Raises ValueError if `python` can't be run, or isn't Python 3.6 or later."""
     interpreter = inspect_interpreter(python, environment)
-    around = Surroundings(interpreter, environment, root)
-    around.consulted.update(interpreter.folders, filter(None, [interpreter.user_site]))
-    around.consulted.update([interpreter.executable, interpreter.prefix / "pyvenv.cfg"])
+    context = Surroundings(interpreter, environment, root)
+    context.consulted.update(interpreter.folders, filter(None, [interpreter.user_site]))
+    context.consulted.update([interpreter.executable, interpreter.prefix / "pyvenv.cfg"])
 
-    installed = dict(_attempt(checks, "the installed packages", lambda: _distributions(around).items()))
+    installed = dict(_attempt(checks, "the installed packages", lambda: _distributions(context).items()))
     versions = {name: distribution.version for name, distribution in installed.items()}
-    versions.update(_attempt(checks, "conda's packages", lambda: _conda_versions(around).items()))
+    versions.update(_attempt(checks, "conda's packages", lambda: _conda_versions(context).items()))
     folders = [folder for folder in interpreter.folders if folder.is_dir()]
     builds = checks.attempt("the frameworks' builds", lambda: tuple(installed_builds(folders)), None)
     software = Software(
@@ -57,11 +57,11 @@ def collect_software(python: str, environment: Mapping[str, str], checks: Checks
     )
     software = replace(
         software,
-        backend=checks.attempt("keras.json", partial(keras_backend, around, software), None),
-        libraries=_attempt(checks, "the CUDA libraries", partial(_libraries, around, software, installed, checks)),
-        toolchains=_toolchains(around, software, checks),
+        backend=checks.attempt("keras.json", partial(keras_backend, context, software), None),
+        libraries=_attempt(checks, "the CUDA libraries", partial(_libraries, context, software, installed, checks)),
+        toolchains=_toolchains(context, software, checks),
     )
-    return _in_unicode(replace(software, consulted=tuple(sorted(map(str, around.consulted)))))
+    return _in_unicode(replace(software, consulted=tuple(sorted(map(str, context.consulted)))))
 
 
 def _attempt(checks: Checks, name: str, check: Callable[[], Iterable[Fact]]) -> tuple[Fact, ...]:
@@ -69,16 +69,16 @@ def _attempt(checks: Checks, name: str, check: Callable[[], Iterable[Fact]]) -> 
 
 
 def _libraries(
-    around: Surroundings, software: Software, installed: Mapping[str, Distribution], checks: Checks
+    context: Surroundings, software: Software, installed: Mapping[str, Distribution], checks: Checks
 ) -> Iterable[Library]:
-    finder = LibraryFinder(around, software.packages, _wheel_files(installed))
+    finder = LibraryFinder(context, software.packages, _wheel_files(installed))
     for build in software.gpu_frameworks.values():
         yield from _attempt(checks, f"{build.framework}'s CUDA libraries", partial(finder.for_build, build))
     yield from _attempt(checks, "WSL's driver library", finder.for_wsl)
 
 
-def _toolchains(around: Surroundings, software: Software, checks: Checks) -> tuple[Toolchain, ...]:
-    finder = ToolchainFinder(around)
+def _toolchains(context: Surroundings, software: Software, checks: Checks) -> tuple[Toolchain, ...]:
+    finder = ToolchainFinder(context)
     found = [
         checks.attempt(f"{build.framework}'s ptxas and libdevice", partial(finder.for_build, build), None)
         for build in software.gpu_frameworks.values()
@@ -93,10 +93,10 @@ def _in_unicode(software: Software) -> Software:
     return msgspec.json.decode(text.encode(errors="replace"), type=Software)
 
 
-def _distributions(around: Surroundings) -> dict[str, Distribution]:
+def _distributions(context: Surroundings) -> dict[str, Distribution]:
     """The frameworks and NVIDIA's packages, chosen by their folders' names: reading all metadata takes too long."""
     found: dict[str, Distribution] = {}
-    for path in around.in_packages("*.*-info"):
+    for path in context.in_packages("*.*-info"):
         name = canonicalize_name(re.split(r"-(?=[0-9])", path.stem)[0])
         if name not in found and (framework_of(name) or _ALSO_LISTED.fullmatch(name)):
             distribution = PathDistribution(path)
@@ -106,8 +106,8 @@ def _distributions(around: Surroundings) -> dict[str, Distribution]:
     return dict(sorted(found.items()))
 
 
-def _conda_versions(around: Surroundings) -> dict[str, str]:
-    records = around.matching([around.interpreter.prefix / "conda-meta"], "*.json")
+def _conda_versions(context: Surroundings) -> dict[str, str]:
+    records = context.matching([context.interpreter.prefix / "conda-meta"], "*.json")
     return {match[1]: match[2] for record in records if (match := _CONDA_RECORD.fullmatch(record.name))}
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from surefit.doctor.builds.build import Build
 from surefit.doctor.software.facts import File, Library, Source
-from surefit.doctor.software.loader import Loader, Place, is_loadable
-from surefit.doctor.software.surroundings import Surroundings, ask
+from surefit.doctor.software.loader import Loader, SearchFolder, is_loadable
+from surefit.doctor.software.surroundings import Surroundings, run_program
 
 # The library that asks for CUDA's. Its search path is the one that counts.
-_ASKERS = {
+_DEPENDENTS = {
     "tensorflow": ("tensorflow*/libtensorflow_framework.so*",),
     "jax": ("jax_plugins/xla_cuda*/xla_cuda_plugin.so", "jaxlib/xla_extension.so"),
     "torch": ("torch/lib/libtorch_cuda.so",),
@@ -24,7 +24,7 @@ _TOOLKIT_LIBRARY = re.compile(r"lib(cu(blas|dart|dnn|fft|file|pti|rand|solver|sp
 _TOOLKIT_FOLDERS = ("lib64", "lib", "extras/CUPTI/lib64")
 
 # Neither call starts CUDA. They run in a child because a broken cuDNN aborts the process that asks.
-_QUESTIONS = {
+_VERSION_QUERIES = {
     "libcudnn": "print(library.cudnnGetVersion())",
     "libnccl": "code = ctypes.c_int(); library.ncclGetVersion(ctypes.byref(code)); print(code.value)",
 }
@@ -33,61 +33,68 @@ _QUESTIONS = {
 class LibraryFinder:
     """Resolves the CUDA libraries of a build as the dynamic loader would."""
 
-    def __init__(self, around: Surroundings, versions: Mapping[str, str], wheel_files: Mapping[Path, str]) -> None:
-        self._around, self._versions, self._wheel_files = around, versions, wheel_files
-        self._loader = Loader(around)
-        self._wheel_folders = [*around.in_packages("nvidia/*/lib"), *around.in_packages("cusparselt/lib")]
+    def __init__(self, context: Surroundings, versions: Mapping[str, str], wheel_files: Mapping[Path, str]) -> None:
+        self._context, self._versions, self._wheel_files = context, versions, wheel_files
+        self._loader = Loader(context)
+        self._wheel_folders = [*context.in_packages("nvidia/*/lib"), *context.in_packages("cusparselt/lib")]
         self._known_versions: dict[Path, str | None] = {}
 
     def for_build(self, build: Build) -> Iterator[Library]:
         """The libraries that `build` names, and what those need in turn."""
         framework = build.framework
-        asker = [path for pattern in _ASKERS.get(framework, ()) for path in self._around.in_packages(pattern)][:1]
-        preloaders = self._around.in_packages(_PRELOADERS[framework]) if framework in _PRELOADERS else []
+        dependent = [path for pattern in _DEPENDENTS.get(framework, ()) for path in self._context.in_packages(pattern)][
+            :1
+        ]
+        preloaders = self._context.in_packages(_PRELOADERS[framework]) if framework in _PRELOADERS else []
         preloading = "".join(path.read_text(errors="replace") for path in preloaders)
         spare_folders = [
             *self._wheel_folders,
-            *(toolkit / folder for toolkit in self._around.toolkits() for folder in _TOOLKIT_FOLDERS),
+            *(toolkit / folder for toolkit in self._context.toolkits() for folder in _TOOLKIT_FOLDERS),
         ]
         seen = set(_DRIVER)
 
-        def visit(soname: str, askers: list[Path], is_optional: bool) -> Iterator[Library]:
-            if soname in seen:  # the first copy to be loaded serves every later asker
+        def visit(soname: str, dependents: list[Path], is_optional: bool) -> Iterator[Library]:
+            if soname in seen:  # the first copy to be loaded serves every later dependent
                 return
             seen.add(soname)
             preloaded = self._wheel_folders if f'"{_stem(soname)}.so' in preloading.replace("'", '"') else []
-            places = list(self._loader.places(soname, askers, preloaded))
+            places = list(self._loader.places(soname, dependents, preloaded))
             library = self._library(soname, framework, places, spare_folders, is_optional)
             yield library
             if copy := library.loaded or library.spare:
                 for needed in filter(_TOOLKIT_LIBRARY.match, self._loader.linkage(Path(copy.path)).needed):
-                    yield from visit(needed, [Path(copy.path), *askers], is_optional)
+                    yield from visit(needed, [Path(copy.path), *dependents], is_optional)
 
         for soname in (*build.libraries, *_LOADED_ON_DEMAND.get(framework, ())):
-            yield from visit(soname, asker, soname not in build.libraries)
+            yield from visit(soname, dependent, soname not in build.libraries)
 
     def for_wsl(self) -> Iterator[Library]:
         """The driver's library under WSL, which mounts it in a folder that the loader may not know."""
-        folder = self._around.root / "usr/lib/wsl/lib"
-        for soname in _DRIVER if self._around.has(folder) else ():
+        folder = self._context.root / "usr/lib/wsl/lib"
+        for soname in _DRIVER if self._context.has(folder) else ():
             yield self._library(soname, None, list(self._loader.places(soname, [])), [folder], is_optional=False)
 
     def _library(
-        self, soname: str, framework: str | None, places: list[Place], spare_folders: list[Path], is_optional: bool
+        self,
+        soname: str,
+        framework: str | None,
+        places: list[SearchFolder],
+        spare_folders: list[Path],
+        is_optional: bool,
     ) -> Library:
         if loaded := self._first(soname, places):
             wheels = self._first(soname, _as_spares(self._wheel_folders))
             is_passed_over = wheels is not None and not Path(wheels.path).samefile(loaded.path)
             return Library(soname, framework, loaded, wheels if is_passed_over else None, is_optional=is_optional)
         folders = [*(folder for _, folder in places), *spare_folders]
-        nearby = [*self._around.matching(folders, f"{_stem(soname)}.so.*"), *self._loader.cached_releases(soname)]
+        nearby = [*self._context.matching(folders, f"{_stem(soname)}.so.*"), *self._loader.cached_releases(soname)]
         others = {path.name for path in nearby if re.search(r"\.so(\.[0-9]+){1,2}$", path.name)} - {soname}
         spare = self._first(soname, _as_spares(spare_folders))
         return Library(soname, framework, None, spare, tuple(sorted(others)), is_optional)
 
-    def _first(self, soname: str, places: Iterable[Place]) -> File | None:
+    def _first(self, soname: str, places: Iterable[SearchFolder]) -> File | None:
         for source, folder in places:
-            if self._around.has(folder) and is_loadable(folder / soname):
+            if self._context.has(folder) and is_loadable(folder / soname):
                 return self._describe(folder / soname, source)
         return None
 
@@ -95,8 +102,8 @@ class LibraryFinder:
         real = path.resolve()
         package = self._wheel_files.get(real)
         if real not in self._known_versions:
-            self._around.consulted.add(path)
-            own = _named_version(path) or _reported_version(path, self._around.environment)
+            self._context.consulted.add(path)
+            own = _named_version(path) or _reported_version(path, self._context.environment)
             self._known_versions[real] = own or self._versions.get(package or "")
         return File(str(path), source, self._known_versions[real], package)
 
@@ -105,7 +112,7 @@ def _stem(soname: str) -> str:
     return soname.partition(".so")[0]
 
 
-def _as_spares(folders: Iterable[Path]) -> list[Place]:
+def _as_spares(folders: Iterable[Path]) -> list[SearchFolder]:
     return [("spare", folder) for folder in folders]
 
 
@@ -117,13 +124,13 @@ def _named_version(path: Path) -> str | None:
 
 def _reported_version(path: Path, environment: Mapping[str, str]) -> str | None:
     """The version that cuDNN or NCCL reports. A wheel's metadata may be wrong: another may have replaced the file."""
-    question = _QUESTIONS.get(path.name.partition(".")[0])
-    if question is None:
+    query = _VERSION_QUERIES.get(path.name.partition(".")[0])
+    if query is None:
         return None
-    program = f"import ctypes, sys; library = ctypes.CDLL(sys.argv[1]); {question}"
+    program = f"import ctypes, sys; library = ctypes.CDLL(sys.argv[1]); {query}"
     # cuDNN opens its other parts by name, and some releases have no path to their own folder.
     search_path = ":".join(filter(None, [str(path.parent), environment.get("LD_LIBRARY_PATH")]))
-    child = ask(
+    child = run_program(
         [sys.executable, "-I", "-S", "-c", program, str(path)],
         {"LD_LIBRARY_PATH": search_path, "CUDA_VISIBLE_DEVICES": ""},
     )

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from surefit.doctor.builds.elf import DamagedError, parse_elf
 from surefit.doctor.software.facts import Source
-from surefit.doctor.software.surroundings import Surroundings, ask
+from surefit.doctor.software.surroundings import Surroundings, run_program
 
-Place = tuple[Source, Path]
+SearchFolder = tuple[Source, Path]
 _ELF_64 = b"\x7fELF\x02"
 _DT_RUNPATH = 29
 _DEFAULT_FOLDERS = ("lib/{}-linux-gnu", "usr/lib/{}-linux-gnu", "lib64", "usr/lib64", "lib", "usr/lib")
@@ -60,28 +60,28 @@ def is_loadable(path: Path) -> bool:
 class Loader:
     """A model of the dynamic loader's search in one interpreter's process."""
 
-    def __init__(self, around: Surroundings) -> None:
-        self._around = around
+    def __init__(self, context: Surroundings) -> None:
+        self._context = context
         self._linkages: dict[Path, Linkage] = {}
 
     def linkage(self, path: Path) -> Linkage:
         if path not in self._linkages:
-            self._around.consulted.add(path)
+            self._context.consulted.add(path)
             self._linkages[path] = read_linkage(path)
         return self._linkages[path]
 
-    def places(self, soname: str, askers: Sequence[Path], preloaded: Sequence[Path] = ()) -> Iterator[Place]:
-        """The folders to search, in order. `askers` is the library that asks, the one that loaded it, and so on."""
-        chain = [self.linkage(path) for path in (*askers, self._around.interpreter.executable.resolve())]
+    def places(self, soname: str, dependents: Sequence[Path], preloaded: Sequence[Path] = ()) -> Iterator[SearchFolder]:
+        """The folders to search, in order. `dependents` is the library that asks, the one that loaded it, and so on."""
+        chain = [self.linkage(path) for path in (*dependents, self._context.interpreter.executable.resolve())]
         runpath = chain[0].runpath
         if runpath is None:
             yield from (("RPATH", folder) for linkage in chain for folder in linkage.rpath)
         yield from (("preloaded", folder) for folder in preloaded)
-        yield from (("LD_LIBRARY_PATH", folder) for folder in self._around.listed_in("LD_LIBRARY_PATH"))
+        yield from (("LD_LIBRARY_PATH", folder) for folder in self._context.listed_in("LD_LIBRARY_PATH"))
         yield from (("RUNPATH", folder) for folder in runpath or ())
         stem = soname.partition(".so")[0]
         yield from (("system", path.parent) for path in self._cache.get(stem, []) if path.name == soname)
-        yield from (("system", self._around.root / folder.format(os.uname().machine)) for folder in _DEFAULT_FOLDERS)
+        yield from (("system", self._context.root / folder.format(os.uname().machine)) for folder in _DEFAULT_FOLDERS)
 
     def cached_releases(self, soname: str) -> list[Path]:
         return self._cache.get(soname.partition(".so")[0], [])
@@ -89,9 +89,11 @@ class Loader:
     @cached_property
     def _cache(self) -> dict[str, list[Path]]:
         """ld.so.cache, by the libraries' names without their suffixes."""
-        root, cache = self._around.root, dict[str, list[Path]]()
+        root, cache = self._context.root, dict[str, list[Path]]()
         ldconfig = shutil.which("ldconfig", path=f"{root / 'sbin'}{os.pathsep}{root / 'usr/sbin'}")
-        if self._around.has(root / "etc/ld.so.cache") and ldconfig:
-            for stem, path in re.findall(r"^\s+(\S+?)\.so\S* .*=> (.+)$", ask([ldconfig, "-p"], {}).stdout, re.M):
+        if self._context.has(root / "etc/ld.so.cache") and ldconfig:
+            for stem, path in re.findall(
+                r"^\s+(\S+?)\.so\S* .*=> (.+)$", run_program([ldconfig, "-p"], {}).stdout, re.M
+            ):
                 cache.setdefault(stem, []).append(Path(path))
         return cache

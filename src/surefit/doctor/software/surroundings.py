@@ -20,7 +20,7 @@ _OLDEST = (3, 6)
 _LONGEST_QUOTE = 120
 _MARK = "interpreter facts: "
 # It imports only `sys`, which no file in the working folder can shadow. Python 2 can answer too, to be told apart.
-_QUESTION = f"""
+_QUERY = f"""
 import sys
 user_site = getattr(sys.modules.get("site"), "USER_SITE", None)
 facts = (sys.version_info[:3], sys.executable, sys.prefix, [str(entry) for entry in sys.path], user_site)
@@ -29,7 +29,7 @@ sys.stdout.write("\\n{_MARK}" + (ascii if sys.version_info[0] > 2 else repr)(fac
 _Answer = tuple[tuple[int, int, int], str, str, list[str], str | None]
 
 
-def ask(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
+def run_program(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
     """Runs a program with a time limit. Raises OSError if it can't start, and TimeoutError if it doesn't end."""
     with subprocess.Popen(
         command,
@@ -67,7 +67,7 @@ class Interpreter:
 def inspect_interpreter(python: str, environment: Mapping[str, str]) -> Interpreter:
     fix = "give the path of a Python from 3.6 on, such as .venv/bin/python"
     try:
-        child = ask([python, "-c", _QUESTION], environment)
+        child = run_program([python, "-c", _QUERY], environment)
     except OSError as error:
         raise ValueError(f"can't run {python} ({error.strerror or error}); {fix}") from None
     try:

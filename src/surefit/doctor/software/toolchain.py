@@ -7,7 +7,7 @@ from pathlib import Path
 
 from surefit.doctor.builds.build import Build
 from surefit.doctor.software.facts import File, Release, Source, Toolchain, release
-from surefit.doctor.software.surroundings import Surroundings, ask
+from surefit.doctor.software.surroundings import Surroundings, run_program
 
 USES_XLA = ("tensorflow", "jax")
 _LIBDEVICE = "nvvm/libdevice/libdevice.10.bc"
@@ -26,25 +26,27 @@ _OLDEST_PTXAS_TAKEN = (11, 8)  # from _PREFERS_SETTING on, an older one is passe
 class ToolchainFinder:
     """Repeats XLA's search for ptxas and libdevice."""
 
-    def __init__(self, around: Surroundings) -> None:
-        self._around = around
+    def __init__(self, context: Surroundings) -> None:
+        self._context = context
         self._versions: dict[Path, str | None] = {}
 
     def for_build(self, build: Build) -> Toolchain:
-        era = release(build.version) if build.framework == "tensorflow" else _NEWEST
+        xla_release = release(build.version) if build.framework == "tensorflow" else _NEWEST
         cuda = release(build.cuda)
-        wheels = self._around.in_packages(f"nvidia/cu{cuda[0]}" if cuda >= (13,) else "nvidia/cuda_nvcc")
+        wheels = self._context.in_packages(f"nvidia/cu{cuda[0]}" if cuda >= (13,) else "nvidia/cuda_nvcc")
         roots: dict[Source, list[Path]] = {
             "setting": self._setting(build, wheels),
-            "toolkit": self._searched_toolkits(build, era, wheels),
-            "spare": [*wheels, *self._around.toolkits()],
+            "toolkit": self._searched_toolkits(build, xla_release, wheels),
+            "spare": [*wheels, *self._context.toolkits()],
         }
         folders = {source: [root / "bin" for root in roots[source]] for source in roots}
-        folders["PATH"] = self._around.listed_in("PATH")
-        order = _ptxas_order(era)
+        folders["PATH"] = self._context.listed_in("PATH")
+        order = _ptxas_order(xla_release)
 
         searched = [one for source in order for one in self._each_ptxas(folders[source], source)]
-        taken = [one for one in searched if era < _PREFERS_SETTING or release(one.version) >= _OLDEST_PTXAS_TAKEN]
+        taken = [
+            one for one in searched if xla_release < _PREFERS_SETTING or release(one.version) >= _OLDEST_PTXAS_TAKEN
+        ]
         # The driver may not load what another major release of CUDA makes.
         on_disk = [*self._each_ptxas(folders["spare"], "spare"), *searched]
         spares = [one for one in on_disk if release(one.version)[:1] == cuda[:1]]
@@ -61,28 +63,28 @@ class ToolchainFinder:
     def _setting(self, build: Build, wheels: list[Path]) -> list[Path]:
         """The one folder that XLA is told of. JAX overwrites the flag if it knows of a folder itself."""
         flags = re.findall(
-            r"--xla_gpu_cuda_data_dir=(\"[^\"]*\"|'[^']*'|\S+)", self._around.environment.get("XLA_FLAGS", "")
+            r"--xla_gpu_cuda_data_dir=(\"[^\"]*\"|'[^']*'|\S+)", self._context.environment.get("XLA_FLAGS", "")
         )
         flagged = [Path(flag.strip("\"'")).absolute() for flag in reversed(flags)]
-        own = [*self._around.listed_in("CUDA_ROOT"), *wheels] if build.framework == "jax" else []
+        own = [*self._context.listed_in("CUDA_ROOT"), *wheels] if build.framework == "jax" else []
         return [*own, *flagged][:1]
 
-    def _searched_toolkits(self, build: Build, era: Release, wheels: list[Path]) -> list[Path]:
-        root = self._around.root
+    def _searched_toolkits(self, build: Build, xla_release: Release, wheels: list[Path]) -> list[Path]:
+        root = self._context.root
         built_with = root / "usr/local/cuda-{}".format(".".join((build.cuda or "").split(".")[:2]))
-        roots = [built_with, root / "usr/local/cuda"] if era < _PREFERS_SETTING else [root / "usr/local/cuda"]
-        roots += [root / "opt/cuda"] if era >= _KNOWS_CONDA else []
-        roots += wheels if era >= _KNOWS_WHEELS else []
+        roots = [built_with, root / "usr/local/cuda"] if xla_release < _PREFERS_SETTING else [root / "usr/local/cuda"]
+        roots += [root / "opt/cuda"] if xla_release >= _KNOWS_CONDA else []
+        roots += wheels if xla_release >= _KNOWS_WHEELS else []
         if build.framework == "jax":
-            roots += [path for pattern in _BUNDLED_WITH_JAX for path in self._around.in_packages(pattern)]
-        return [*roots, self._around.interpreter.prefix] if era >= _KNOWS_CONDA else roots
+            roots += [path for pattern in _BUNDLED_WITH_JAX for path in self._context.in_packages(pattern)]
+        return [*roots, self._context.interpreter.prefix] if xla_release >= _KNOWS_CONDA else roots
 
     def _first(self, roots: dict[Source, list[Path]], sources: Iterable[Source], relative: str) -> File | None:
         candidates = ((root / relative, source) for source in sources for root in roots[source])
-        return next((File(str(path), source) for path, source in candidates if self._around.has(path)), None)
+        return next((File(str(path), source) for path, source in candidates if self._context.has(path)), None)
 
     def _each_ptxas(self, folders: list[Path], source: Source) -> list[File]:
-        paths = [folder / "ptxas" for folder in folders if self._around.has(folder / "ptxas")]
+        paths = [folder / "ptxas" for folder in folders if self._context.has(folder / "ptxas")]
         return [File(str(path), source, version) for path in paths if (version := self._version(path))]
 
     def _version(self, ptxas: Path) -> str | None:
@@ -90,7 +92,7 @@ class ToolchainFinder:
         real = ptxas.resolve()
         if real not in self._versions:
             try:
-                said = ask([os.fspath(ptxas), "--version"], self._around.environment).stdout
+                said = run_program([os.fspath(ptxas), "--version"], self._context.environment).stdout
             except TimeoutError:
                 raise
             except OSError:
@@ -100,7 +102,7 @@ class ToolchainFinder:
         return self._versions[real]
 
 
-def _ptxas_order(era: Release) -> tuple[Source, ...]:
-    if era >= _PREFERS_SETTING:
+def _ptxas_order(xla_release: Release) -> tuple[Source, ...]:
+    if xla_release >= _PREFERS_SETTING:
         return "setting", "PATH", "toolkit"
-    return ("PATH", "setting", "toolkit") if era >= _PREFERS_PATH else ("setting", "toolkit", "PATH")
+    return ("PATH", "setting", "toolkit") if xla_release >= _PREFERS_PATH else ("setting", "toolkit", "PATH")

@@ -19,7 +19,7 @@ from surefit.findings.logs.signature import (
 )
 
 _MOST_LINES = 5
-_GRAVEST_FIRST = get_args(Severity)
+_WORST_FIRST = get_args(Severity)
 _PCI_BUS = re.compile(r"([0-9a-f]{2}):(?:0x)?00(?:\.0)?$", re.IGNORECASE)
 
 
@@ -44,7 +44,7 @@ class Explanation:
 
 
 @dataclass(frozen=True)
-class _Sighting:
+class _Match:
     """A signature that occurs in the log, and what it means there."""
 
     reading: Reading
@@ -58,36 +58,36 @@ class _Sighting:
 def explain_log(log: BinaryIO) -> Explanation:
     """Finds the causes in `log`, which it reads to its end in constant memory."""
     found = scan(log, patterns(), many=device_patterns(), last=later_patterns())
-    sightings = _sightings(found)
-    named = _named(sightings)
+    matches = _matches(found)
+    named = _named(matches)
     findings, quoted = [], set[int]()
     for code in sorted(named, key=lambda code: _rank(code, named[code])):
-        support = [seen for seen in sightings if code in (*seen.reading.causes, *seen.reading.also)]
-        quotes = [quote for seen in (named[code], *support) for quote in seen.quotes]
+        support = [match for match in matches if code in (*match.reading.causes, *match.reading.also)]
+        quotes = [quote for match in (named[code], *support) for quote in match.quotes]
         quoted.update(quote.line for quote in quotes)
         summary = _summary(code, named[code].reading)
         findings.append(finding(code, summary, seen=_evidence(quotes), severity=named[code].severity(code)))
 
     unexplained = []
-    for seen in sorted(sightings, key=_vagueness):  # the catch-all gets what is left
-        if quotes := [quote for quote in seen.quotes if not seen.reading.causes and quote.line not in quoted]:
+    for match in sorted(matches, key=_vagueness):  # the catch-all gets what is left
+        if quotes := [quote for quote in match.quotes if not match.reading.causes and quote.line not in quoted]:
             quoted.update(quote.line for quote in quotes)
-            unexplained.append(Unexplained(seen.reading.note, _evidence(quotes), seen.reading.also))
+            unexplained.append(Unexplained(match.reading.note, _evidence(quotes), match.reading.also))
     return Explanation(findings, unexplained, found.lines, found.undecodable)
 
 
-def _sightings(found: Scan) -> list[_Sighting]:
-    sightings = []
+def _matches(found: Scan) -> list[_Match]:
+    matches = []
     for signature in signatures():
         quotes = sorted(_distinct(found, signature))
         for bus in dict.fromkeys(_bus(signature, quote) for quote in quotes):
-            seen = _sighting(found, signature, [quote for quote in quotes if _bus(signature, quote) == bus])
-            if seen.reading.causes or seen.reading.note:
-                sightings.append(seen)
-    return sightings
+            match = _match(found, signature, [quote for quote in quotes if _bus(signature, quote) == bus])
+            if match.reading.causes or match.reading.note:
+                matches.append(match)
+    return matches
 
 
-def _sighting(found: Scan, signature: Signature, quotes: Sequence[Quote]) -> _Sighting:
+def _match(found: Scan, signature: Signature, quotes: Sequence[Quote]) -> _Match:
     bus = _bus(signature, quotes[0])
     known = {
         name: quote
@@ -102,7 +102,7 @@ def _sighting(found: Scan, signature: Signature, quotes: Sequence[Quote]) -> _Si
         for reading in signature.readings
         if known.keys() >= set(reading.when) and known.keys().isdisjoint(reading.unless) and later >= set(reading.then)
     )
-    return _Sighting(reading, [*quotes, *(known[name] for name in reading.when if reading.causes)])
+    return _Match(reading, [*quotes, *(known[name] for name in reading.when if reading.causes)])
 
 
 def _bus(signature: Signature, quote: Quote) -> str | None:
@@ -120,32 +120,38 @@ def _distinct(found: Scan, signature: Signature) -> Iterable[Quote]:
     return first.values()
 
 
-def _named(sightings: Sequence[_Sighting]) -> dict[str, _Sighting]:
-    """The causes to report, each with the sighting that names it most exactly."""
-    roots = [seen for seen in sightings if seen.reading.causes]
-    for seen in list(roots):
-        if any(other.reading.causes[0] in seen.reading.also for other in roots):  # a mere consequence
-            roots.remove(seen)
-    roots.sort(key=lambda seen: (len(seen.reading.causes), _gravity(seen.reading.causes[0], seen)))
-    named: dict[str, _Sighting] = {}
-    for seen in roots:
-        if named.keys().isdisjoint(seen.reading.causes):  # otherwise a more exact line has settled this one
-            named.update(dict.fromkeys(seen.reading.causes, seen))
+def _named(matches: Sequence[_Match]) -> dict[str, _Match]:
+    """The causes to report, each with the match that names it most exactly."""
+    roots = [match for match in matches if match.reading.causes]
+    for match in list(roots):
+        if any(other.reading.causes[0] in match.reading.also for other in roots):  # a mere consequence
+            roots.remove(match)
+    roots.sort(key=lambda match: (len(match.reading.causes), _severity_rank(match.reading.causes[0], match)))
+    named: dict[str, _Match] = {}
+    for match in roots:
+        if named.keys().isdisjoint(match.reading.causes):  # otherwise a more exact line has settled this one
+            named.update(dict.fromkeys(match.reading.causes, match))
     return named
 
 
-def _vagueness(seen: _Sighting) -> tuple[bool, bool]:
-    return not seen.reading.when, not seen.reading.also
+def _vagueness(match: _Match) -> tuple[bool, bool]:
+    return not match.reading.when, not match.reading.also
 
 
-def _gravity(code: str, seen: _Sighting) -> int:
-    return _GRAVEST_FIRST.index(seen.severity(code))
+def _severity_rank(code: str, match: _Match) -> int:
+    return _WORST_FIRST.index(match.severity(code))
 
 
-def _rank(code: str, seen: _Sighting) -> tuple[int, ...]:
+def _rank(code: str, match: _Match) -> tuple[int, ...]:
     """A cause's sort key. Of equally severe and certain causes, the first in the log may have led to the others."""
-    rivals = seen.reading.causes
-    return CATALOGUE[code].harmless, _gravity(code, seen), len(rivals) > 1, seen.quotes[0].offset, rivals.index(code)
+    rivals = match.reading.causes
+    return (
+        CATALOGUE[code].harmless,
+        _severity_rank(code, match),
+        len(rivals) > 1,
+        match.quotes[0].offset,
+        rivals.index(code),
+    )
 
 
 def _summary(code: str, reading: Reading) -> str:

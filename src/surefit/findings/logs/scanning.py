@@ -113,7 +113,7 @@ def _expression(pattern: str) -> bytes:
     return pattern.replace(" ?", f"(?:{_SPACE})?").replace(" ", _SPACE).encode()
 
 
-def _decoded(log: BinaryIO, tally: Scan) -> Iterator[bytes]:
+def _decoded(log: BinaryIO, found: Scan) -> Iterator[bytes]:
     """The log as UTF-8, ending in a line feed. Invalid bytes stay, since replacing them costs more than the search."""
     rest = iter(lambda: log.read(BLOCK_BYTES), b"")
     first = next(rest, b"").removeprefix(codecs.BOM_UTF8)
@@ -124,11 +124,11 @@ def _decoded(log: BinaryIO, tally: Scan) -> Iterator[bytes]:
     for number, block in enumerate(filter(None, blocks)):
         if number == 0:
             text = block.decode(errors="replace")
-            tally.undecodable = text.count("\N{REPLACEMENT CHARACTER}") / len(text)
-        tally.lines += block.count(b"\n")
+            found.undecodable = text.count("\N{REPLACEMENT CHARACTER}") / len(text)
+        found.lines += block.count(b"\n")
         yield block
     if not block.endswith(b"\n"):
-        tally.lines += 1
+        found.lines += 1
         yield b"\n"
 
 
