@@ -21,7 +21,7 @@ class Kernel:
     """A function that is loaded on its device."""
 
     name: str
-    """Its unique name, from `name_for`."""
+    """The unique name, from `name_for`."""
     run: Callable[[Sequence[int], int], None]
     """Launches it, given the words and where the work goes: a GPU's stream, or the address of a `Pool`."""
     ordinals: tuple[int, ...] = ()

@@ -31,7 +31,7 @@ class Limits:
     shared_bytes: int
     can_cooperate: bool = True
     clusters: tuple[tuple[int, int], ...] = ()
-    """For each size of cluster, how many run at once with one block on a multiprocessor."""
+    """How many clusters of each size run at once, with one block on a multiprocessor."""
 
 
 class Link(enum.IntEnum):

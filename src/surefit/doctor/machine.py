@@ -14,11 +14,11 @@ class Gpu:
     """One GPU, as NVML describes it."""
 
     index: int
-    """Its number in nvidia-smi."""
+    """The number in nvidia-smi."""
     name: str | None = None
     capability: Capability | None = None
     bus_id: str | None = None
-    """Its PCI address as sysfs spells it, such as 0000:08:00.0."""
+    """The PCI address as sysfs spells it, such as 0000:08:00.0."""
     uuid: str | None = None
     """The start of its UUID, which is enough to tell one machine's GPUs apart."""
     slices: tuple[str, ...] = ()
@@ -36,7 +36,7 @@ class Gpu:
     """Whether its compute mode admits only one process."""
     is_lost: bool = False
     uncorrected_errors: int | None = None
-    """Its memory's uncorrected ECC errors since the driver was loaded."""
+    """Uncorrected ECC errors in its memory since the driver was loaded."""
     remapping_failed: bool | None = None
     power_limit_watts: int | None = None
     has_power_brake: bool | None = None
@@ -58,7 +58,7 @@ class Driver:
     """The NVIDIA driver, and the GPUs that it lists."""
 
     version: str | None = None
-    """Its version, such as 550.54.14. None if no driver answers."""
+    """The version, such as 550.54.14. None if no driver answers."""
     cuda: tuple[int, int] | None = None
     """The newest CUDA that it supports."""
     error: str | None = None
@@ -73,7 +73,7 @@ class PciGpu:
 
     bus_id: str
     iommu: str | None = None
-    """Its IOMMU group's type: DMA and DMA-FQ translate, identity doesn't. "unknown" where the kernel doesn't tell."""
+    """The IOMMU group's type: DMA and DMA-FQ translate, identity doesn't. "unknown" where the kernel doesn't tell."""
     bridges: tuple[str, ...] = ()
     """The PCI bridges from the root port down to it."""
 

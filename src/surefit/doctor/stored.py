@@ -62,6 +62,8 @@ def _integer(digits: str) -> int:
 
 
 class _Header(msgspec.Struct):
+    """The part of the file that every format has."""
+
     schema: int
 
 

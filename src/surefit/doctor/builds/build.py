@@ -37,7 +37,7 @@ class Build:
     """The framework's name: tensorflow, jax or torch."""
     distribution: str
     version: str
-    """Its version, or the word unknown where it was installed without metadata."""
+    """The version, or the word unknown where it was installed without metadata."""
     cuda: Number | None = None
     """The CUDA that it was built with."""
     cudnn: Number | None = None

@@ -30,7 +30,7 @@ class Release:
     """A framework's published release."""
 
     requirement: str
-    """Its name and version, as pip takes them."""
+    """The name and version, as pip takes them."""
     oldest_python: Pair
     newest_python: Pair | None
     build: Build

@@ -15,10 +15,11 @@ BLACKWELL = (10, 0)
 
 
 class _Toolkit(NamedTuple):
+    """A CUDA release, its version of PTX, and the driver branch that came with it."""
+
     cuda: Pair
     ptx_isa: Pair
     driver: int
-    """The driver branch that came with it."""
 
 
 _TOOLKITS = (

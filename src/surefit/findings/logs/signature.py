@@ -37,7 +37,7 @@ class Signature:
 
     patterns: Sequence[str]
     readings: Sequence[Reading]
-    """Its meanings, of which the first that suits the log holds. The last suits any."""
+    """The meanings, of which the first that suits the log holds. The last suits any."""
     per_device: bool = False
     """Whether each PCI address is read on its own, with only the clues that name it."""
 
