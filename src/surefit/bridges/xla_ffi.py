@@ -144,15 +144,15 @@ def make_handler(run: Callable[[Sequence[int], int], None], on_gpu: bool) -> Any
         run([_resolved(word, buffers) for word in integers.data[: integers.size]], request.stream or 0)
         return None
 
-    def report_error(error: BaseException) -> int:
+    def on_error(error: BaseException) -> int:
         message = f"Surefit's kernel launch failed: {error!r}".encode(errors="replace")
         return int(api.create_error(_ErrorRequest(ctypes.sizeof(_ErrorRequest), None, message, _INTERNAL_ERROR)))
 
-    return CFUNCTYPE(c_void_p, POINTER(_CallFrame))(_ExceptionGuard(handle, report_error))
+    return CFUNCTYPE(c_void_p, POINTER(_CallFrame))(_ExceptionGuard(handle, on_error))
 
 
 class _ExceptionGuard(threading.local):
-    """Calls `handle`, or `report_error` if it raises. ctypes would print the exception, and give XLA an arbitrary answer.
+    """Calls `handle`, or `on_error` if it raises. ctypes would print the exception, and give XLA an arbitrary answer.
 
     A signal that came while XLA ran has its handler called as Python next enters a function, outside any `try`, and
     the handler may raise. So the call resumes this thread's generator, which waits inside one.
@@ -160,14 +160,14 @@ class _ExceptionGuard(threading.local):
 
     __call__ = property(operator.attrgetter("send"))
 
-    def __init__(self, handle: Callable[[Any], int | None], report_error: Callable[[BaseException], int]) -> None:
-        answers = self._answers(handle, report_error)
+    def __init__(self, handle: Callable[[Any], int | None], on_error: Callable[[BaseException], int]) -> None:
+        answers = self._answers(handle, on_error)
         next(answers)
         self.send = answers.send
 
     @staticmethod
     def _answers(
-        handle: Callable[[Any], int | None], report_error: Callable[[BaseException], int]
+        handle: Callable[[Any], int | None], on_error: Callable[[BaseException], int]
     ) -> Generator[int | None, Any, None]:
         answer = None
         while True:
@@ -177,7 +177,7 @@ class _ExceptionGuard(threading.local):
             except GeneratorExit:
                 return
             except BaseException as error:
-                answer = report_error(error)
+                answer = on_error(error)
 
 
 def _answer_metadata_query(frame: Any) -> bool:

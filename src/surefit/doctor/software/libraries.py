@@ -7,7 +7,7 @@ from pathlib import Path
 
 from surefit.doctor.builds.build import Build
 from surefit.doctor.software.facts import File, Library, Source
-from surefit.doctor.software.loader import Loader, SearchFolder, is_loadable
+from surefit.doctor.software.loader import Loader, Location, is_loadable
 from surefit.doctor.software.surroundings import Surroundings, run_program
 
 # The library that asks for CUDA's. Its search path is the one that counts.
@@ -42,9 +42,7 @@ class LibraryFinder:
     def for_build(self, build: Build) -> Iterator[Library]:
         """The libraries that `build` names, and what those need in turn."""
         framework = build.framework
-        dependent = [path for pattern in _DEPENDENTS.get(framework, ()) for path in self._context.in_packages(pattern)][
-            :1
-        ]
+        own = [path for pattern in _DEPENDENTS.get(framework, ()) for path in self._context.in_packages(pattern)]
         preloaders = self._context.in_packages(_PRELOADERS[framework]) if framework in _PRELOADERS else []
         preloading = "".join(path.read_text(errors="replace") for path in preloaders)
         spare_folders = [
@@ -66,7 +64,7 @@ class LibraryFinder:
                     yield from visit(needed, [Path(copy.path), *dependents], is_optional)
 
         for soname in (*build.libraries, *_LOADED_ON_DEMAND.get(framework, ())):
-            yield from visit(soname, dependent, soname not in build.libraries)
+            yield from visit(soname, own[:1], soname not in build.libraries)
 
     def for_wsl(self) -> Iterator[Library]:
         """The driver's library under WSL, which mounts it in a folder that the loader may not know."""
@@ -75,12 +73,7 @@ class LibraryFinder:
             yield self._library(soname, None, list(self._loader.places(soname, [])), [folder], is_optional=False)
 
     def _library(
-        self,
-        soname: str,
-        framework: str | None,
-        places: list[SearchFolder],
-        spare_folders: list[Path],
-        is_optional: bool,
+        self, soname: str, framework: str | None, places: list[Location], spare_folders: list[Path], is_optional: bool
     ) -> Library:
         if loaded := self._first(soname, places):
             wheels = self._first(soname, _as_spares(self._wheel_folders))
@@ -92,7 +85,7 @@ class LibraryFinder:
         spare = self._first(soname, _as_spares(spare_folders))
         return Library(soname, framework, None, spare, tuple(sorted(others)), is_optional)
 
-    def _first(self, soname: str, places: Iterable[SearchFolder]) -> File | None:
+    def _first(self, soname: str, places: Iterable[Location]) -> File | None:
         for source, folder in places:
             if self._context.has(folder) and is_loadable(folder / soname):
                 return self._describe(folder / soname, source)
@@ -112,7 +105,7 @@ def _stem(soname: str) -> str:
     return soname.partition(".so")[0]
 
 
-def _as_spares(folders: Iterable[Path]) -> list[SearchFolder]:
+def _as_spares(folders: Iterable[Path]) -> list[Location]:
     return [("spare", folder) for folder in folders]
 
 

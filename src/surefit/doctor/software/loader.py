@@ -14,7 +14,7 @@ from surefit.doctor.builds.elf import DamagedError, parse_elf
 from surefit.doctor.software.facts import Source
 from surefit.doctor.software.surroundings import Surroundings, run_program
 
-SearchFolder = tuple[Source, Path]
+Location = tuple[Source, Path]
 _ELF_64 = b"\x7fELF\x02"
 _DT_RUNPATH = 29
 _DEFAULT_FOLDERS = ("lib/{}-linux-gnu", "usr/lib/{}-linux-gnu", "lib64", "usr/lib64", "lib", "usr/lib")
@@ -70,7 +70,7 @@ class Loader:
             self._linkages[path] = read_linkage(path)
         return self._linkages[path]
 
-    def places(self, soname: str, dependents: Sequence[Path], preloaded: Sequence[Path] = ()) -> Iterator[SearchFolder]:
+    def places(self, soname: str, dependents: Sequence[Path], preloaded: Sequence[Path] = ()) -> Iterator[Location]:
         """The folders to search, in order. `dependents` is the library that asks, the one that loaded it, and so on."""
         chain = [self.linkage(path) for path in (*dependents, self._context.interpreter.executable.resolve())]
         runpath = chain[0].runpath
@@ -92,8 +92,7 @@ class Loader:
         root, cache = self._context.root, dict[str, list[Path]]()
         ldconfig = shutil.which("ldconfig", path=f"{root / 'sbin'}{os.pathsep}{root / 'usr/sbin'}")
         if self._context.has(root / "etc/ld.so.cache") and ldconfig:
-            for stem, path in re.findall(
-                r"^\s+(\S+?)\.so\S* .*=> (.+)$", run_program([ldconfig, "-p"], {}).stdout, re.M
-            ):
+            listing = run_program([ldconfig, "-p"], {}).stdout
+            for stem, path in re.findall(r"^\s+(\S+?)\.so\S* .*=> (.+)$", listing, re.M):
                 cache.setdefault(stem, []).append(Path(path))
         return cache

@@ -31,22 +31,21 @@ class ToolchainFinder:
         self._versions: dict[Path, str | None] = {}
 
     def for_build(self, build: Build) -> Toolchain:
-        xla_release = release(build.version) if build.framework == "tensorflow" else _NEWEST
+        tf_release = release(build.version) if build.framework == "tensorflow" else _NEWEST
         cuda = release(build.cuda)
         wheels = self._context.in_packages(f"nvidia/cu{cuda[0]}" if cuda >= (13,) else "nvidia/cuda_nvcc")
         roots: dict[Source, list[Path]] = {
             "setting": self._setting(build, wheels),
-            "toolkit": self._searched_toolkits(build, xla_release, wheels),
+            "toolkit": self._searched_toolkits(build, tf_release, wheels),
             "spare": [*wheels, *self._context.toolkits()],
         }
         folders = {source: [root / "bin" for root in roots[source]] for source in roots}
         folders["PATH"] = self._context.listed_in("PATH")
-        order = _ptxas_order(xla_release)
+        order = _ptxas_order(tf_release)
 
         searched = [one for source in order for one in self._each_ptxas(folders[source], source)]
-        taken = [
-            one for one in searched if xla_release < _PREFERS_SETTING or release(one.version) >= _OLDEST_PTXAS_TAKEN
-        ]
+        takes_any = tf_release < _PREFERS_SETTING
+        taken = [one for one in searched if takes_any or release(one.version) >= _OLDEST_PTXAS_TAKEN]
         # The driver may not load what another major release of CUDA makes.
         on_disk = [*self._each_ptxas(folders["spare"], "spare"), *searched]
         spares = [one for one in on_disk if release(one.version)[:1] == cuda[:1]]
@@ -69,15 +68,15 @@ class ToolchainFinder:
         own = [*self._context.listed_in("CUDA_ROOT"), *wheels] if build.framework == "jax" else []
         return [*own, *flagged][:1]
 
-    def _searched_toolkits(self, build: Build, xla_release: Release, wheels: list[Path]) -> list[Path]:
+    def _searched_toolkits(self, build: Build, tf_release: Release, wheels: list[Path]) -> list[Path]:
         root = self._context.root
         built_with = root / "usr/local/cuda-{}".format(".".join((build.cuda or "").split(".")[:2]))
-        roots = [built_with, root / "usr/local/cuda"] if xla_release < _PREFERS_SETTING else [root / "usr/local/cuda"]
-        roots += [root / "opt/cuda"] if xla_release >= _KNOWS_CONDA else []
-        roots += wheels if xla_release >= _KNOWS_WHEELS else []
+        roots = [built_with, root / "usr/local/cuda"] if tf_release < _PREFERS_SETTING else [root / "usr/local/cuda"]
+        roots += [root / "opt/cuda"] if tf_release >= _KNOWS_CONDA else []
+        roots += wheels if tf_release >= _KNOWS_WHEELS else []
         if build.framework == "jax":
             roots += [path for pattern in _BUNDLED_WITH_JAX for path in self._context.in_packages(pattern)]
-        return [*roots, self._context.interpreter.prefix] if xla_release >= _KNOWS_CONDA else roots
+        return [*roots, self._context.interpreter.prefix] if tf_release >= _KNOWS_CONDA else roots
 
     def _first(self, roots: dict[Source, list[Path]], sources: Iterable[Source], relative: str) -> File | None:
         candidates = ((root / relative, source) for source in sources for root in roots[source])
@@ -102,7 +101,7 @@ class ToolchainFinder:
         return self._versions[real]
 
 
-def _ptxas_order(xla_release: Release) -> tuple[Source, ...]:
-    if xla_release >= _PREFERS_SETTING:
+def _ptxas_order(tf_release: Release) -> tuple[Source, ...]:
+    if tf_release >= _PREFERS_SETTING:
         return "setting", "PATH", "toolkit"
-    return ("PATH", "setting", "toolkit") if xla_release >= _PREFERS_PATH else ("setting", "toolkit", "PATH")
+    return ("PATH", "setting", "toolkit") if tf_release >= _PREFERS_PATH else ("setting", "toolkit", "PATH")

@@ -144,14 +144,8 @@ def _severity_rank(code: str, match: _Match) -> int:
 
 def _rank(code: str, match: _Match) -> tuple[int, ...]:
     """A cause's sort key. Of equally severe and certain causes, the first in the log may have led to the others."""
-    rivals = match.reading.causes
-    return (
-        CATALOGUE[code].harmless,
-        _severity_rank(code, match),
-        len(rivals) > 1,
-        match.quotes[0].offset,
-        rivals.index(code),
-    )
+    rivals, offset = match.reading.causes, match.quotes[0].offset
+    return CATALOGUE[code].harmless, _severity_rank(code, match), len(rivals) > 1, offset, rivals.index(code)
 
 
 def _summary(code: str, reading: Reading) -> str:
