@@ -9,8 +9,7 @@ from surefit.cache import Cache
 from surefit.doctor import remembered
 from surefit.doctor.builds.build import Build
 from surefit.doctor.checks import Checks
-from surefit.doctor.hardware.host import collect_host
-from surefit.doctor.hardware.kernel_log import kernel_events
+from surefit.doctor.hardware.host import collect_host, kernel_events
 from surefit.doctor.judge import judge
 from surefit.doctor.machine import Driver, Gpu, Host, Link
 from surefit.doctor.overview import overview
@@ -126,7 +125,7 @@ def test_the_control_groups_limit(tmp_path, files):
     ],
 )
 def test_nccls_interface(tmp_path, setting, is_wrong):
-    expected = ["nccl-wrong-socket-interface"] * is_wrong
+    expected = ["nccl-wrong-socket-interface"] if is_wrong else []
     assert codes(snapshot_of(host_tree(tmp_path), NCCL_SOCKET_IFNAME=setting)) == expected
     assert codes(snapshot_of(write(tmp_path, {".nccl.conf": f"NCCL_SOCKET_IFNAME={setting}"}))) == expected
 

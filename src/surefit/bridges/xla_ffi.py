@@ -1,5 +1,10 @@
-"""XLA's FFI through ctypes, so that nothing is built at install time: handlers for kernels that have none of their own.
+"""Launches a kernel as one of XLA's custom calls, for JAX and for TensorFlow.
 
+Its one attribute holds the kernel's words. Addresses and open sizes are known only at run time, so a negative word `w`
+refers to buffer `~w // 8`, counting operands and then results: to its address if `~w % 8` is 0, and otherwise to the
+length of axis `~w % 8 - 1`.
+
+A kernel that has no handler of its own gets one through ctypes, so that nothing is built at install time.
 The layouts are the leading fields of the structs in xla/ffi/api/c_api.h, which are the same in API 0.3 and 0.4.
 """
 
@@ -9,11 +14,12 @@ import operator
 import threading
 from collections.abc import Callable, Generator, Sequence
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from dataclasses import dataclass
 from typing import Any
 
-from surefit.bridges.arguments import Kernel, KernelError
-from surefit.bridges.xla_call import WORDS_A_BUFFER
+from surefit.bridges.arguments import Counters, Kernel, KernelError, Result, Size, is_array
 
+_WORDS_PER_BUFFER = 8
 _OLDEST_KNOWN_MINOR, _NEWEST_KNOWN_MINOR = 3, 4
 _METADATA_QUERY = 1
 _MAY_BE_RECORDED_IN_A_CUDA_GRAPH = 1
@@ -21,7 +27,7 @@ _INTERNAL_ERROR = 13
 _FLOAT_BYTES = {10: 2, 11: 4, 16: 2}  # F16, F32 and BF16 in XLA_FFI_DataType
 
 _handlers: dict[str, Any] = {}
-"""By their kernels' names. XLA may call one for as long as the process lives."""
+"""The handlers made so far, by kernel name. XLA may call one for as long as the process lives."""
 
 
 def _struct(**fields: Any) -> Any:
@@ -64,6 +70,37 @@ _CallFrame = _extensible(
 )
 
 
+@dataclass(frozen=True)
+class CustomCall:
+    """The buffers and the words of one launch."""
+
+    operands: list[Any]
+    results: list[Result]
+    aliases: dict[int, int]
+    """Maps an operand's position to that of the result that takes its memory. XLA copies an operand still in use."""
+    words: list[int]
+
+    def position(self, array: Any) -> int:
+        return next(at for at, operand in enumerate(self.operands) if operand is array)
+
+
+def custom_call(fields: Sequence[Any], zeros: Callable[[int], Any]) -> CustomCall:
+    """Describes a launch as a custom call. `zeros` makes that many 32-bit integers."""
+    fields = [Result.like(zeros(one.count), overwrite=True) if isinstance(one, Counters) else one for one in fields]
+    results = [field for field in fields if isinstance(field, Result)]
+    given = [*filter(is_array, fields), *(one.overwrites for one in results if one.overwrites is not None)]
+    operands = list({id(array): array for array in given}.values())
+    positions = {id(buffer): at for at, buffer in enumerate([*operands, *results])}
+
+    def word(field: Any) -> int:
+        if isinstance(field, Size):
+            return ~(positions[id(field.array)] * _WORDS_PER_BUFFER + field.axis + 1)
+        return ~(positions[id(field)] * _WORDS_PER_BUFFER) if id(field) in positions else field or 0
+
+    aliases = {positions[id(one.overwrites)]: at for at, one in enumerate(results) if one.overwrites is not None}
+    return CustomCall(operands, results, aliases, [word(field) for field in fields])
+
+
 def handler_of(kernel: Kernel) -> int:
     """The address at which XLA calls `kernel`."""
     if kernel.xla_handler:
@@ -88,7 +125,7 @@ def register(api_address: int, kernel: Kernel) -> None:
 
 
 def make_handler(run: Callable[[Sequence[int], int], None], on_gpu: bool) -> Any:
-    """The caller must keep the result alive for as long as XLA may call it."""
+    """Wraps `run` as an FFI handler, which the caller must keep alive for as long as XLA may call it."""
     api: Any = None
 
     def handle(pointer: Any) -> int | None:
@@ -107,15 +144,15 @@ def make_handler(run: Callable[[Sequence[int], int], None], on_gpu: bool) -> Any
         run([_resolved(word, buffers) for word in integers.data[: integers.size]], request.stream or 0)
         return None
 
-    def refuse(error: BaseException) -> int:
+    def on_error(error: BaseException) -> int:
         message = f"Surefit's kernel launch failed: {error!r}".encode(errors="replace")
         return int(api.create_error(_ErrorRequest(ctypes.sizeof(_ErrorRequest), None, message, _INTERNAL_ERROR)))
 
-    return CFUNCTYPE(c_void_p, POINTER(_CallFrame))(_Catching(handle, refuse))
+    return CFUNCTYPE(c_void_p, POINTER(_CallFrame))(_ExceptionGuard(handle, on_error))
 
 
-class _Catching(threading.local):
-    """Calls `handle`, or `refuse` if it raises. ctypes would print the exception, and give XLA an arbitrary answer.
+class _ExceptionGuard(threading.local):
+    """Calls `handle`, or `on_error` if it raises. ctypes would print the exception, and give XLA an arbitrary answer.
 
     A signal that came while XLA ran has its handler called as Python next enters a function, outside any `try`, and
     the handler may raise. So the call resumes this thread's generator, which waits inside one.
@@ -123,14 +160,14 @@ class _Catching(threading.local):
 
     __call__ = property(operator.attrgetter("send"))
 
-    def __init__(self, handle: Callable[[Any], int | None], refuse: Callable[[BaseException], int]) -> None:
-        answers = self._answers(handle, refuse)
+    def __init__(self, handle: Callable[[Any], int | None], on_error: Callable[[BaseException], int]) -> None:
+        answers = self._answers(handle, on_error)
         next(answers)
         self.send = answers.send
 
     @staticmethod
     def _answers(
-        handle: Callable[[Any], int | None], refuse: Callable[[BaseException], int]
+        handle: Callable[[Any], int | None], on_error: Callable[[BaseException], int]
     ) -> Generator[int | None, Any, None]:
         answer = None
         while True:
@@ -140,7 +177,7 @@ class _Catching(threading.local):
             except GeneratorExit:
                 return
             except BaseException as error:
-                answer = refuse(error)
+                answer = on_error(error)
 
 
 def _answer_metadata_query(frame: Any) -> bool:
@@ -157,7 +194,7 @@ def _answer_metadata_query(frame: Any) -> bool:
 def _resolved(word: int, buffers: list[Any]) -> int:
     if word >= 0:
         return word
-    index, part = divmod(~word, WORDS_A_BUFFER)
+    index, part = divmod(~word, _WORDS_PER_BUFFER)
     return int(buffers[index].dims[part - 1] if part else buffers[index].data or 0)
 
 
@@ -166,7 +203,7 @@ def _buffers(listed: Any) -> list[Any]:
 
 
 def _fill_with_nan(frame: Any) -> None:
-    """In the emulator the kernels are under test, and an element that one never wrote must show."""
+    """Fills the results with NaN. In the emulator the kernels are under test, and an unwritten element must show."""
     operands = {buffer.data for buffer in _buffers(frame.operands)}
     for buffer in _buffers(frame.results):
         if buffer.data not in operands:

@@ -15,14 +15,15 @@ from surefit.cache import folders
 from surefit.protocol.journal import Journal
 
 _DIGEST_BYTES = 32
-_TRIMS_A_FILLING = 16
+_TRIMS_PER_LIMIT = 16  # how often the folder is trimmed while as many bytes as its limit are written
 
 Key = Sequence[str | bytes]
 
 
 class Cache:
+    """Bytes by key, in one folder. With no folder, nothing is kept."""
+
     def __init__(self, folder: Path | None, journal: Journal) -> None:
-        """With no folder, nothing is kept."""
         self._folder = folder
         self._journal = journal
         self._writable = True
@@ -66,11 +67,11 @@ class Cache:
         self._bytes_until_trim -= len(content)
         if self._bytes_until_trim < 0 and folder.name in folders.KINDS:
             folders.trim(folder)
-            self._bytes_until_trim = folders.KINDS[folder.name].most_bytes // _TRIMS_A_FILLING
+            self._bytes_until_trim = folders.KINDS[folder.name].most_bytes // _TRIMS_PER_LIMIT
 
 
 def processor_kind() -> str:
-    """For the key of machine code. Machines that share a home folder may not share their instructions."""
+    """The CPU's model and features, to key machine code by: machines that share a home folder may differ in them."""
     with Path("/proc/cpuinfo").open(encoding="ascii", errors="replace") as lines:
         first = itertools.takewhile(str.strip, lines)
         return "".join(line for line in first if line.startswith(("model name", "flags", "CPU part", "Features")))

@@ -11,23 +11,14 @@ from pathlib import Path
 from surefit.bridges.arguments import KernelError
 from surefit.cuda.device import Group, Launcher, Limits, Link
 
-_COMMAND = (
-    "g++",
-    "-std=c++17",
-    "-O1",
-    "-w",
-    "-shared",
-    "-fPIC",
-    "-fno-strict-aliasing",
-    "-fno-gnu-unique",
-    "-x",
-    "c++",
-)
+_COMMAND = ("g++", "-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-xc++")
 
 
 class Emulator:
+    """A `Device` that compiles CUDA source with g++, and runs it on the CPU."""
+
     limits = Limits(capability=86, multiprocessors=28, registers=64 * 1024, shared_bytes=99 * 1024)
-    """Only plans depend on them: it runs whatever was planned for any GPU."""
+    """The limits of a typical GPU. Only plans depend on them: it runs whatever was planned for any GPU."""
 
     def __init__(self) -> None:
         self._shim = Path(__file__).with_suffix(".h").read_text(encoding="utf-8")

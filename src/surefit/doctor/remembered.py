@@ -1,4 +1,4 @@
-"""What is slow to find out, kept for as long as the machine stays the same."""
+"""Caches the software's facts and the probes' results, for as long as the machine stays the same."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,8 +10,7 @@ import msgspec
 from surefit.cache import Cache
 from surefit.doctor.checks import Checks
 from surefit.doctor.snapshot import Probe, Snapshot, Unchecked
-from surefit.doctor.software import stamp
-from surefit.doctor.software.facts import Software
+from surefit.doctor.software.facts import VARIABLES, Software
 
 Entry = TypeVar("Entry")
 Stamp = tuple[int, int, int] | None
@@ -19,20 +18,22 @@ Stamp = tuple[int, int, int] | None
 
 @dataclass(frozen=True)
 class _StampedSoftware:
+    """A cached `Software`, with the times and sizes of the files that it was read from."""
+
     software: Software
     unchecked: list[Unchecked]
     stamps: dict[str, Stamp]
 
 
 def software(python: str, environment: Mapping[str, str], cache: Cache, checks: Checks) -> Software:
-    key = ["software", python, repr([environment.get(name) for name in stamp.VARIABLES]), repr(_stamp(__file__))]
-    entry = _recall(cache, key, _StampedSoftware)
+    key = ["software", python, repr([environment.get(name) for name in VARIABLES]), repr(_stamp(__file__))]
+    entry = _read_entry(cache, key, _StampedSoftware)
     if entry is None or any(_stamp(path) != earlier for path, earlier in entry.stamps.items()):
         from surefit.doctor.software.collect import collect_software
 
         own = Checks()
         found = collect_software(python, environment, own)
-        entry = _StampedSoftware(found, own.unchecked, {path: _stamp(path) for path in stamp.watched_paths(found)})
+        entry = _StampedSoftware(found, own.unchecked, {path: _stamp(path) for path in found.consulted})
         if all(unchecked.status == "denied" for unchecked in own.unchecked):  # a crash may be a passing one
             cache.write(key, msgspec.json.encode(entry))
     checks.unchecked += entry.unchecked
@@ -40,7 +41,7 @@ def software(python: str, environment: Mapping[str, str], cache: Cache, checks: 
 
 
 def probes(snapshot: Snapshot, cache: Cache) -> tuple[Probe, ...]:
-    earlier = _recall(cache, _machine_key(snapshot), tuple[Probe, ...]) or ()
+    earlier = _read_entry(cache, _machine_key(snapshot), tuple[Probe, ...]) or ()
     return tuple(replace(probe, is_remembered=True) for probe in earlier)
 
 
@@ -50,22 +51,22 @@ def with_earlier_probes(snapshot: Snapshot, cache: Cache) -> tuple[Probe, ...]:
     earlier = [probe for probe in probes(snapshot, cache) if probe.gpus not in tried]
     known = {probe.gpus for probe in earlier}
     merged = (*(probe for probe in snapshot.probes if probe.gpus not in known), *earlier)
-    cache.write(_machine_key(snapshot), msgspec.json.encode([probe for probe in merged if _lasts(probe)]))
+    cache.write(_machine_key(snapshot), msgspec.json.encode([probe for probe in merged if _holds_until_reboot(probe)]))
     return merged
 
 
-def _lasts(probe: Probe) -> bool:
-    """An error can pass without a reboot, as when memory is freed or a service is started."""
+def _holds_until_reboot(probe: Probe) -> bool:
+    """Whether a result holds until a reboot. An error may not, as when memory is freed or a service is started."""
     return probe.outcome not in ("skipped", "failed") or (len(probe.gpus) > 1 and probe.is_bad and not probe.was_busy)
 
 
 def _machine_key(snapshot: Snapshot) -> list[str]:
-    """The IOMMU and the firmware's settings change only with a reboot."""
+    """The probes' cache key, which holds the boot id: the IOMMU and the firmware's settings change only then."""
     driver, host = snapshot.driver, snapshot.host
     return ["probes", repr((host.boot, host.pci_gpus, driver.version, [gpu.uuid for gpu in driver.gpus]))]
 
 
-def _recall(cache: Cache, key: list[str], kind: type[Entry]) -> Entry | None:
+def _read_entry(cache: Cache, key: list[str], kind: type[Entry]) -> Entry | None:
     try:
         return msgspec.json.decode(cache.read(key) or b"", type=kind)
     except msgspec.DecodeError:  # none yet, or another release's

@@ -1,4 +1,4 @@
-"""The few parts of a shared library that tell of its GPU code and of what it loads.
+"""Parses the few parts of a shared library that tell of its GPU code and of what it loads.
 
 TensorFlow has some eighty libraries. pyelftools takes longer to import and list their sections than the whole
 reading takes with `struct`.
@@ -7,8 +7,6 @@ reading takes with `struct`.
 import mmap
 import struct
 from dataclasses import dataclass
-
-from surefit.doctor.builds.errors import DamagedError
 
 Image = bytes | mmap.mmap
 """A whole library."""
@@ -25,10 +23,16 @@ _LONGEST_SEARCH_PATH = 1 << 20
 _MOST_DYNAMIC_ENTRIES = 4096
 
 
+class DamagedError(ValueError):
+    """Bytes that break their format. The message completes "the library is damaged: ..."."""
+
+
 @dataclass(frozen=True)
 class Elf:
+    """A shared library's sections, and what it tells the loader."""
+
     sections: dict[str, range]
-    """Where each lies in the file."""
+    """Each section's bytes in the file, by name."""
     soname: str | None
     needed: tuple[str, ...]
     search_paths: tuple[str, ...]
@@ -40,13 +44,12 @@ def parse_elf(image: Image) -> Elf:
     entries = _dynamic_entries(image, sections.get(".dynamic", range(0)))
     by_tag = dict(entries)
     path_at = by_tag.get(_RUNPATH, by_tag.get(_RPATH))  # the loader ignores RPATH beside RUNPATH
+    paths = [] if path_at is None else _string(image, strings, path_at, _LONGEST_SEARCH_PATH).split(":")
     return Elf(
         sections,
         soname=_string(image, strings, by_tag[_SONAME]) if _SONAME in by_tag else None,
         needed=tuple(_string(image, strings, at) for tag, at in entries if tag == _NEEDED),
-        search_paths=()
-        if path_at is None
-        else tuple(_string(image, strings, path_at, _LONGEST_SEARCH_PATH).split(":")),
+        search_paths=tuple(paths),
     )
 
 

@@ -12,8 +12,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Protocol
 
-from surefit.doctor.builds.elf import Image
-from surefit.doctor.builds.errors import DamagedError
+from surefit.doctor.builds.elf import DamagedError, Image
 
 _LIBRARY = re.compile(r"\.so(\.[0-9]+)*\Z")
 _METADATA = re.compile(r"[^/]+\.dist-info/METADATA")
@@ -28,10 +27,12 @@ ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, Uni
 
 
 class Files(Protocol):
+    """Read access to installed packages, in a folder or a wheel."""
+
     def has(self, name: str) -> bool: ...
 
     def text(self, name: str) -> str:
-        """Empty if there is no such file."""
+        """A file's text, which is empty if there is no such file."""
 
     def libraries(self, package: str) -> list[str]:
         """The shared libraries at any depth below a package's folder."""
@@ -45,7 +46,7 @@ class Files(Protocol):
 
 
 class Folder:
-    """One entry of sys.path."""
+    """The files under one entry of sys.path."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -81,6 +82,8 @@ class Folder:
 
 
 class Wheel:
+    """The files in a wheel."""
+
     def __init__(self, archive: zipfile.ZipFile, size: int) -> None:
         _refuse_odd_members(archive.infolist(), size)
         self._archive = archive

@@ -28,13 +28,18 @@ class Declaration:
 
 @dataclass(frozen=True)
 class Package:
+    """One Python package of a framework, and how to recognise it."""
+
     folder: str
     marker: str
     """A file below `folder` that shows it to be installed, not left behind."""
     distributions: str
     """A pattern for the names under which it is published."""
     declaration: Callable[[Files, str], Declaration | None]
-    """Given `folder`. None for a build without CUDA."""
+    """Reads what it declares, given `folder`. None for a build without CUDA."""
+
+    def is_in(self, files: Files) -> bool:
+        return files.has(f"{self.folder}/{self.marker}")
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,7 @@ def _jax_plugin(cuda: int, files: Files, folder: str) -> Declaration:
 
 
 def _jaxlib(files: Files, folder: str) -> Declaration | None:
-    """Before the plugins, CUDA support was built into jaxlib."""
+    """The declaration of a jaxlib from before the plugins, which had CUDA support built in."""
     return Declaration() if files.libraries(f"{folder}/cuda") else None
 
 

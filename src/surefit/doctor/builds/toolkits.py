@@ -1,20 +1,25 @@
-"""Which driver a build needs."""
+"""What a build's CUDA release implies: the driver that it needs, and the GPUs that it is too old for."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from surefit.doctor.builds.build import Build
 from surefit.doctor.builds.coverage import Coverage
-from surefit.doctor.machine import Driver
+from surefit.doctor.machine import Capability, Driver
+from surefit.doctor.software.facts import dotted
 
 Pair = tuple[int, int]
 
+_AMPERE = (8, 0)
+BLACKWELL = (10, 0)
+
 
 class _Toolkit(NamedTuple):
+    """A CUDA release, its version of PTX, and the driver branch that came with it."""
+
     cuda: Pair
     ptx_isa: Pair
     driver: int
-    """The branch that came with it."""
 
 
 _TOOLKITS = (
@@ -54,19 +59,17 @@ _FIRST_WITH_ZSTD = (12, 4)
 
 @dataclass(frozen=True)
 class DriverNeed:
+    """The oldest driver that a build runs on, and why."""
+
     cuda: Pair
-    """The driver must serve this CUDA or a later one."""
+    """The oldest CUDA that the driver must support."""
     reason: str
 
     @property
     def driver(self) -> str:
-        """Such as "driver 525 or later"."""
+        """The need in words, such as "driver 525 or later"."""
         branch = next((toolkit.driver for toolkit in _TOOLKITS if toolkit.cuda == self.cuda), None)
         return f"driver {branch} or later" if branch else f"a driver for CUDA {dotted(self.cuda)} or later"
-
-
-def dotted(pair: Pair) -> str:
-    return f"{pair[0]}.{pair[1]}"
 
 
 def cuda_of(build: Build) -> Pair | None:
@@ -76,8 +79,8 @@ def cuda_of(build: Build) -> Pair | None:
     return int(major), int(minor)
 
 
-def served_cuda(driver: Driver) -> Pair | None:
-    """The driver's own word comes first: a compatibility package lets it serve more than its version tells."""
+def supported_cuda(driver: Driver) -> Pair | None:
+    """The newest CUDA that a driver supports. Its own word outranks its version, for a compatibility package's sake."""
     branch = (driver.version or "").partition(".")[0]
     if driver.cuda or not branch.isdecimal():
         return driver.cuda
@@ -98,3 +101,15 @@ def driver_need(build: Build, coverage: Coverage) -> DriverNeed | None:
         first = next((toolkit for toolkit in _TOOLKITS if toolkit.ptx_isa >= isa), _TOOLKITS[-1])
         needs.append(DriverNeed(first.cuda, f"leaves PTX of version {dotted(isa)} for the driver to compile"))
     return max(needs, key=lambda need: need.cuda, default=None)
+
+
+def has_libraries_before_ampere(build: Build, gpu: Capability) -> bool:
+    """Whether the GPU is Ampere or later, and the build older than CUDA 11, whose cuBLAS and cuDNN first support it."""
+    cuda = cuda_of(build)
+    return gpu >= _AMPERE and cuda is not None and cuda < (11, 0)
+
+
+def has_xla_before_blackwell(build: Build, gpu: Capability) -> bool:
+    """Whether TensorFlow's XLA can't target the GPU. It writes its own CUDA's PTX, which names Blackwell from 12.8."""
+    cuda = cuda_of(build)
+    return build.framework == "tensorflow" and gpu >= BLACKWELL and cuda is not None and cuda < (12, 8)

@@ -1,4 +1,4 @@
-"""The driver and its GPUs, asked of NVML."""
+"""Collects facts of the driver and its GPUs from NVML."""
 
 import itertools
 import threading
@@ -20,7 +20,7 @@ _PEER_READ = 0  # the bindings define this one as a tuple
 
 
 def collect_driver() -> Driver:
-    """Never raises. A sick driver can block a caller for good, so a thread that can be abandoned does the asking."""
+    """Queries NVML, and never raises. A broken driver can block for good, so the thread that asks can be abandoned."""
     answer = Future[Driver]()
 
     def ask() -> None:
@@ -39,7 +39,7 @@ def collect_driver() -> Driver:
 
 
 def _status(error: Exception) -> int | None:
-    """The bindings also raise errors of their own, as for a name that isn't UTF-8."""
+    """An error's NVML status, if any. The bindings also raise errors of their own, as for a name that isn't UTF-8."""
     return int(error.value) if isinstance(error, pynvml.NVMLError) else None
 
 
@@ -70,6 +70,8 @@ def _if_available(query: Callable[[], Answer]) -> Answer | None:
 
 
 class _Device:
+    """One GPU's NVML handle. It notes when a query shows the GPU to be lost."""
+
     def __init__(self, index: int) -> None:
         self.index, self.is_lost, self.is_permitted, self.handle = index, False, True, None
         try:
@@ -79,8 +81,8 @@ class _Device:
             self.is_lost = _status(error) in (*_LOST, pynvml.NVML_ERROR_UNKNOWN)
             self.is_permitted = _status(error) != pynvml.NVML_ERROR_NO_PERMISSION
 
-    def ask(self, name: str, *arguments: Any, then: Callable[[Any], Any] = lambda answer: answer) -> Any:
-        """None where this GPU or driver can't tell."""
+    def query(self, name: str, *arguments: Any, then: Callable[[Any], Any] = lambda answer: answer) -> Any:
+        """Calls nvmlDeviceGet<name>. None where this GPU or driver can't tell."""
         if self.handle is None:
             return None
         try:
@@ -90,32 +92,32 @@ class _Device:
             return None
 
     def slices(self) -> tuple[str, ...]:
-        places = range(self.ask("MaxMigDeviceCount") or 0)
-        uuids = (self.ask("MigDeviceHandleByIndex", place, then=pynvml.nvmlDeviceGetUUID) for place in places)
+        places = range(self.query("MaxMigDeviceCount") or 0)
+        uuids = (self.query("MigDeviceHandleByIndex", place, then=pynvml.nvmlDeviceGetUUID) for place in places)
         return tuple(uuid[:UUID_LETTERS] for uuid in uuids if uuid)
 
     def describe(self) -> Gpu:
-        ask, brake = self.ask, pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown
-        memory = ask("MemoryInfo")
+        query, brake = self.query, pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown
+        memory = query("MemoryInfo")
         return Gpu(
             index=self.index,
-            name=ask("Name"),
-            capability=ask("CudaComputeCapability", then=tuple),
-            bus_id=ask("PciInfo", then=lambda pci: f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"),
-            uuid=ask("UUID", then=lambda uuid: uuid[:UUID_LETTERS]),
+            name=query("Name"),
+            capability=query("CudaComputeCapability", then=tuple),
+            bus_id=query("PciInfo", then=lambda pci: f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"),
+            uuid=query("UUID", then=lambda uuid: uuid[:UUID_LETTERS]),
             slices=self.slices(),
             is_permitted=self.is_permitted,
             total_bytes=memory.total if memory else None,
             free_bytes=memory.free if memory else None,
-            busy_percent=ask("UtilizationRates", then=lambda rates: rates.gpu),
-            processes=ask("ComputeRunningProcesses", then=len),
-            is_exclusive=ask("ComputeMode", then=lambda mode: mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS),
-            uncorrected_errors=ask(
+            busy_percent=query("UtilizationRates", then=lambda rates: rates.gpu),
+            processes=query("ComputeRunningProcesses", then=len),
+            is_exclusive=query("ComputeMode", then=lambda mode: mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS),
+            uncorrected_errors=query(
                 "TotalEccErrors", pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
             ),
-            remapping_failed=ask("RemappedRows", then=lambda rows: bool(rows[3])),
-            power_limit_watts=ask("EnforcedPowerLimit", then=lambda milliwatts: milliwatts // 1000),
-            has_power_brake=ask("CurrentClocksThrottleReasons", then=lambda reasons: bool(reasons & brake)),
+            remapping_failed=query("RemappedRows", then=lambda rows: bool(rows[3])),
+            power_limit_watts=query("EnforcedPowerLimit", then=lambda milliwatts: milliwatts // 1000),
+            has_power_brake=query("CurrentClocksThrottleReasons", then=lambda reasons: bool(reasons & brake)),
             is_lost=self.is_lost,
         )
 
@@ -124,7 +126,7 @@ def _link(first: _Device, second: _Device) -> Link:
     def offers(feature: int) -> bool | None:
         if second.handle is None:
             return None
-        # Not `ask`: if the second GPU is lost, the first is not.
+        # Not `query`: if the second GPU is lost, the first is not.
         status = first.handle and _if_available(
             lambda: pynvml.nvmlDeviceGetP2PStatus(first.handle, second.handle, feature)
         )

@@ -1,4 +1,4 @@
-"""Will this build run on this GPU?"""
+"""Rules for whether a framework's build runs on the GPUs and their driver."""
 
 import re
 from collections.abc import Iterator
@@ -7,15 +7,20 @@ from dataclasses import dataclass, replace
 from surefit.doctor.advice import Advice, Remedy
 from surefit.doctor.builds.build import Build, Fatbins
 from surefit.doctor.builds.coverage import Coverage, capability_of, count, cover
-from surefit.doctor.builds.generations import BLACKWELL, has_libraries_before_ampere, has_xla_before_blackwell
-from surefit.doctor.builds.releases import Setting, offers, recommend
-from surefit.doctor.builds.toolkits import dotted, driver_need, served_cuda
+from surefit.doctor.builds.releases import Platform, candidates, recommend
+from surefit.doctor.builds.toolkits import (
+    BLACKWELL,
+    driver_need,
+    has_libraries_before_ampere,
+    has_xla_before_blackwell,
+    supported_cuda,
+)
 from surefit.doctor.hardware import visibility
 from surefit.doctor.machine import Capability
 from surefit.doctor.rules.words import gpu_names, size
 from surefit.doctor.snapshot import Snapshot
-from surefit.findings import finding
-from surefit.findings.finding import Severity
+from surefit.doctor.software.facts import dotted
+from surefit.findings import Severity, finding
 
 _AGAIN = "makes every start do it again"
 _JIT_SWITCHES = {"CUDA_DISABLE_PTX_JIT": "forbids that", "CUDA_CACHE_DISABLE": _AGAIN}
@@ -32,14 +37,14 @@ class _Pairing:
     """One build on one kind of GPU."""
 
     build: Build
-    setting: Setting
+    platform: Platform
     coverage: Coverage
     indices: tuple[int, ...]
     """The GPUs of this kind, where there are several kinds."""
 
     @property
     def gpu(self) -> Capability:
-        return self.setting.gpu
+        return self.platform.gpu
 
     @property
     def build_name(self) -> str:
@@ -63,7 +68,7 @@ class _Pairing:
         )
 
     def better_release(self, *, allows_brief_jit: bool = True) -> str:
-        return recommend(self.build.framework, offers(self.setting, allows_brief_jit=allows_brief_jit))
+        return recommend(self.build.framework, candidates(self.platform, allows_brief_jit=allows_brief_jit))
 
     def advice(
         self,
@@ -143,12 +148,12 @@ def libraries_before_ampere(snapshot: Snapshot) -> Iterator[Advice]:
         build = pairing.build
         if has_libraries_before_ampere(build, pairing.gpu) and pairing.coverage.verdict != "cannot_run":
             is_tensorflow_1 = build.framework == "tensorflow" and build.version.startswith("1.")
-            porting = "; TensorFlow 1 code runs under tf.compat.v1, or on NVIDIA's nvidia-tensorflow" * is_tensorflow_1
+            porting = "; TensorFlow 1 code runs under tf.compat.v1, or on NVIDIA's nvidia-tensorflow"
             advice = pairing.advice(
                 "cuda10-libs-on-ampere",
                 f"{pairing.build_name} uses libraries that may fail or give wrong numbers on {pairing.gpu_name}",
                 f"it loads the cuBLAS of CUDA {build.cuda}, whatever newer CUDA is installed",
-                fix=pairing.better_release() + porting,
+                fix=pairing.better_release() + (porting if is_tensorflow_1 else ""),
             )
             yield _preferring_other_gpus(advice, pairing, snapshot)
 
@@ -171,18 +176,14 @@ def driver_too_old(snapshot: Snapshot) -> Iterator[Advice]:
     """The driver predates a build's CUDA, or the PTX that it would have to compile."""
     reported = set()
     for pairing in _pairings(snapshot):
-        served, need = pairing.setting.served_cuda, driver_need(pairing.build, pairing.coverage)
-        if not served or not need or served >= need.cuda or (pairing.build, need) in reported:
+        supported, need = pairing.platform.supported_cuda, driver_need(pairing.build, pairing.coverage)
+        if not supported or not need or supported >= need.cuda or (pairing.build, need) in reported:
             continue
         if _better_placed(pairing, snapshot):  # the release to name is one for the GPUs that will be used
             continue
         reported.add((pairing.build, need))
         framework = pairing.build.framework
-        fitting = [
-            offer
-            for offer in offers(pairing.setting)
-            if offer.release.build.framework == framework and not offer.driver
-        ]
+        fitting = [one for one in candidates(pairing.platform) if one.framework == framework and not one.driver]
         instead = (
             f", or {recommend(framework, fitting)}"
             if fitting
@@ -192,7 +193,7 @@ def driver_too_old(snapshot: Snapshot) -> Iterator[Advice]:
             "driver-too-old-for-cuda",
             f"{pairing.build_name} needs {need.driver}",
             f"it {need.reason}",
-            f"driver {snapshot.driver.version} serves up to CUDA {dotted(served)}",
+            f"driver {snapshot.driver.version} serves up to CUDA {dotted(supported)}",
             fix=f"upgrade to {need.driver}{instead}",
         )
 
@@ -204,23 +205,23 @@ def _pairings(snapshot: Snapshot) -> Iterator[_Pairing]:
     version = re.match(r"([0-9])\.([0-9]{1,3})", snapshot.software.python or "")
     python = (int(version[1]), int(version[2])) if version else None
     # An assumed GPU is in another machine, with another driver.
-    served = None if snapshot.assumed_capability else served_cuda(snapshot.driver)
+    supported = None if snapshot.assumed_capability else supported_cuda(snapshot.driver)
     is_mixed = len(snapshot.capabilities) > 1
     for build in snapshot.software.builds:
         for gpu in snapshot.capabilities:
             indices = tuple(one.index for one in snapshot.gpus if is_mixed and one.capability == gpu)
-            yield _Pairing(build, Setting(gpu, python, served), cover(build, gpu), indices)
+            yield _Pairing(build, Platform(gpu, python, supported), cover(build, gpu), indices)
 
 
 def _better_placed(pairing: _Pairing, snapshot: Snapshot) -> list[_Pairing]:
-    """Where its build can't run, the pairings in which it can."""
+    """The pairings in which this one's build can run, if it can't in this one."""
     if pairing.can_run:
         return []
     return [other for other in _pairings(snapshot) if other.build == pairing.build and other.can_run]
 
 
 def _preferring_other_gpus(advice: Advice, pairing: _Pairing, snapshot: Snapshot) -> Advice:
-    """Beside a GPU that suits the build, one that doesn't only has to be hidden."""
+    """Softens `advice` where another GPU suits the build: the one that doesn't only has to be hidden."""
     if not (others := _better_placed(pairing, snapshot)):
         return advice
     suited = sorted(index for other in others for index in other.indices)
@@ -250,7 +251,7 @@ def _jit_obstacles(snapshot: Snapshot, coverage: Coverage) -> Iterator[tuple[str
 
 
 def _commonest(build: Build) -> Fatbins:
-    """These speak for the build. A list of all its targets would suggest cover that only a few kernels have."""
+    """The build's largest group of fatbins. Listing all its targets would suggest cover that few kernels have."""
     return max(build.fatbins, key=lambda fatbins: fatbins.count)
 
 

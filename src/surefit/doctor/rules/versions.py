@@ -1,4 +1,4 @@
-"""Frameworks that are missing, and releases that are known not to work together."""
+"""Rules for frameworks that are missing, and releases that are known not to work together."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,7 @@ from surefit.doctor.advice import Advice, Remedy
 from surefit.doctor.rules.libraries import builds_in_use, loaded_cudnn
 from surefit.doctor.snapshot import Snapshot
 from surefit.doctor.software.facts import Release, dotted, release
-from surefit.findings import finding
-from surefit.findings.finding import Severity
+from surefit.findings import Severity, finding
 from surefit.protocol.settings import BACKENDS
 
 _KERAS_3: Release = (3,)
@@ -74,10 +73,8 @@ def mirrored_keras(snapshot: Snapshot) -> Iterator[Advice]:
     keras, is_exposed = software.version("keras"), len(snapshot.gpus) > 1 and _tensorflow_on_gpu(snapshot)
     for code, (since, fixed, effect) in _MIRRORED_BUGS.items():
         if is_exposed and since <= release(keras) < fixed:
-            summary, seen = (
-                f"Keras {keras} {effect} under MirroredStrategy",
-                f"TensorFlow has {len(snapshot.gpus)} GPUs",
-            )
+            summary = f"Keras {keras} {effect} under MirroredStrategy"
+            seen = f"TensorFlow has {len(snapshot.gpus)} GPUs"
             yield Advice(finding(code, summary, seen=seen), backend="tensorflow")
 
 
@@ -92,7 +89,7 @@ def tensorflow_2_4_on_ampere(snapshot: Snapshot) -> Iterator[Advice]:
                 f"{name} {software.packages[name]}" for name in ("cudatoolkit", "cudnn") if name in software.packages
             ]
             seen = f"it was built for CUDA 11.0, and capability {dotted(gpus[0])} came later"
-            seen += f"; installed beside it: {', '.join(beside)}" * bool(beside)
+            seen += f"; installed beside it: {', '.join(beside)}" if beside else ""
             summary = f"GRU layers can crawl or hang with TensorFlow {build.version} on this GPU"
             yield Advice(finding("tf-2.4-ampere-gru-hang", summary, seen=seen), backend="tensorflow")
 

@@ -17,6 +17,51 @@ _FRAMEWORKS = {
     "keras": r"keras(-nightly)?",
 }
 
+RECORDED_VARIABLES = (
+    "CUDA_CACHE_DISABLE",
+    "CUDA_CACHE_MAXSIZE",
+    "CUDA_CACHE_PATH",
+    "CUDA_DEVICE_ORDER",
+    "CUDA_DISABLE_PTX_JIT",
+    "CUDA_FORCE_PTX_JIT",
+    "CUDA_HOME",
+    "CUDA_LAUNCH_BLOCKING",
+    "CUDA_MODULE_LOADING",
+    "CUDA_PATH",
+    "CUDA_ROOT",
+    "CUDA_VISIBLE_DEVICES",
+    "JAX_PLATFORMS",
+    "KERAS_BACKEND",
+    "LD_LIBRARY_PATH",
+    "NCCL_P2P_DISABLE",
+    "NCCL_P2P_LEVEL",
+    "NCCL_SHM_DISABLE",
+    "TF_CUDNN_RESET_RND_GEN_STATE",
+    "TF_FORCE_GPU_ALLOW_GROWTH",
+    "TF_USE_LEGACY_KERAS",
+    "XLA_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+)
+"""The variables whose values go into a snapshot, which users publish: nothing that could hold a secret."""
+
+VARIABLES = (
+    *RECORDED_VARIABLES,
+    "CONDA_PREFIX",
+    "HOME",
+    "KERAS_HOME",
+    "PATH",
+    "PYENV_VERSION",
+    "PYTHONHOME",
+    "PYTHONNOUSERSITE",
+    "PYTHONPATH",
+    "PYTHONPLATLIBDIR",
+    "PYTHONUSERBASE",
+    "XLA_FLAGS",
+)
+"""All the variables that a `Software` depends on. It can be cached until one of them changes."""
+
 
 def framework_of(package: str) -> str | None:
     return next((name for name, pattern in _FRAMEWORKS.items() if re.fullmatch(pattern, package)), None)
@@ -34,6 +79,8 @@ def dotted(numbers: Release) -> str:
 
 @dataclass(frozen=True)
 class File:
+    """A library or a tool on disk, and how it was found."""
+
     path: str
     source: Source
     version: str | None = None
@@ -46,14 +93,16 @@ class File:
 
 @dataclass(frozen=True)
 class Library:
+    """A CUDA library that is asked for, and the copy that would load."""
+
     soname: str
     framework: str | None = None
-    """The one that asks for it. None for the driver's own."""
+    """The framework that asks for it. None for the driver's own."""
     loaded: File | None = None
     spare: File | None = None
     """A copy that is passed over: a wheel's, or any that is on disk if none would load."""
     other_releases: tuple[str, ...] = ()
-    """Where none would load, the sonames that are there instead."""
+    """The sonames that are there instead, where none would load."""
     is_optional: bool = False
 
 
@@ -66,7 +115,7 @@ class Requirement:
     specifier: str
     oldest: str | None = None
     is_met: bool | None = None
-    """None if the wheel isn't installed."""
+    """Whether the installed wheel suits it. None if there is none."""
 
 
 @dataclass(frozen=True)
@@ -83,31 +132,33 @@ class Toolchain:
 
 @dataclass(frozen=True)
 class Software:
+    """An interpreter's frameworks, and the CUDA libraries and tools that they would use."""
+
     python: str | None = None
-    """Its version."""
+    """The interpreter's version."""
     backend: str | None = None
-    """Keras's, unless the script chooses another."""
+    """Keras's backend, unless the script chooses another."""
     packages: dict[str, str] = field(default_factory=dict)
     """The versions of the frameworks and of NVIDIA's packages, by canonical name."""
     builds: tuple[Build, ...] = ()
-    """Only those for GPUs."""
+    """The frameworks' builds for GPUs. CPU builds are left out."""
     variables: dict[str, str] = field(default_factory=dict)
     """The environment variables that bear on GPUs."""
     requirements: tuple[Requirement, ...] = ()
     libraries: tuple[Library, ...] = ()
     toolchains: tuple[Toolchain, ...] = ()
     are_builds_known: bool = True
-    """If they couldn't be read, a framework without one needn't be a CPU build."""
+    """Whether the builds could be read. If not, a framework without one needn't be a CPU build."""
     consulted: tuple[str, ...] = ()
-    """The files and folders that all this was read from, or that were found absent."""
+    """The files and folders that all this was read from, or found absent: a change to one makes it stale."""
 
     def version(self, framework: str) -> str | None:
-        """Of tensorflow, jax, torch or keras, under whichever name it is distributed."""
+        """The version of tensorflow, jax, torch or keras, under whichever name it is distributed."""
         built = (build.version for build in self.builds if build.framework == framework)
         installed = (version for name, version in sorted(self.packages.items()) if framework_of(name) == framework)
         return next(built, None) or next(installed, None)
 
     @property
     def gpu_frameworks(self) -> dict[str, Build]:
-        """The build that counts for each: of two JAX plugins, the later is used."""
+        """The build that each framework uses: of two JAX plugins, the later."""
         return {build.framework: build for build in self.builds}

@@ -1,4 +1,4 @@
-"""From a log to its causes, most likely first."""
+"""Finds the causes that a log shows, most likely first."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import BinaryIO, get_args
 
 from surefit.findings.catalogue import CATALOGUE, finding
-from surefit.findings.finding import Finding, Severity
+from surefit.findings.finding import Finding, Severity, plain
 from surefit.findings.logs.scanning import Quote, Scan, scan
 from surefit.findings.logs.signature import (
     Reading,
@@ -17,10 +17,9 @@ from surefit.findings.logs.signature import (
     patterns,
     signatures,
 )
-from surefit.findings.text import plain
 
 _MOST_LINES = 5
-_GRAVEST_FIRST = get_args(Severity)
+_WORST_FIRST = get_args(Severity)
 _PCI_BUS = re.compile(r"([0-9a-f]{2}):(?:0x)?00(?:\.0)?$", re.IGNORECASE)
 
 
@@ -35,6 +34,8 @@ class Unexplained:
 
 @dataclass(frozen=True)
 class Explanation:
+    """What a log shows: its known causes, and the trouble that has none."""
+
     findings: Sequence[Finding]
     unexplained: Sequence[Unexplained]
     lines: int
@@ -43,7 +44,9 @@ class Explanation:
 
 
 @dataclass(frozen=True)
-class _Sighting:
+class _Match:
+    """A signature that occurs in the log, and what it means there."""
+
     reading: Reading
     quotes: Sequence[Quote]
     """The signature's own lines, and then those of the clues that settled its reading."""
@@ -53,38 +56,38 @@ class _Sighting:
 
 
 def explain_log(log: BinaryIO) -> Explanation:
-    """Reads `log` to its end, in constant memory."""
+    """Finds the causes in `log`, which it reads to its end in constant memory."""
     found = scan(log, patterns(), many=device_patterns(), last=later_patterns())
-    sightings = _sightings(found)
-    named = _named(sightings)
+    matches = _matches(found)
+    named = _named(matches)
     findings, quoted = [], set[int]()
     for code in sorted(named, key=lambda code: _rank(code, named[code])):
-        support = [seen for seen in sightings if code in (*seen.reading.causes, *seen.reading.also)]
-        quotes = [quote for seen in (named[code], *support) for quote in seen.quotes]
+        support = [match for match in matches if code in (*match.reading.causes, *match.reading.also)]
+        quotes = [quote for match in (named[code], *support) for quote in match.quotes]
         quoted.update(quote.line for quote in quotes)
         summary = _summary(code, named[code].reading)
         findings.append(finding(code, summary, seen=_evidence(quotes), severity=named[code].severity(code)))
 
     unexplained = []
-    for seen in sorted(sightings, key=_vagueness):  # the catch-all gets what is left
-        if quotes := [quote for quote in seen.quotes if not seen.reading.causes and quote.line not in quoted]:
+    for match in sorted(matches, key=_vagueness):  # the catch-all gets what is left
+        if quotes := [quote for quote in match.quotes if not match.reading.causes and quote.line not in quoted]:
             quoted.update(quote.line for quote in quotes)
-            unexplained.append(Unexplained(seen.reading.note, _evidence(quotes), seen.reading.also))
+            unexplained.append(Unexplained(match.reading.note, _evidence(quotes), match.reading.also))
     return Explanation(findings, unexplained, found.lines, found.undecodable)
 
 
-def _sightings(found: Scan) -> list[_Sighting]:
-    sightings = []
+def _matches(found: Scan) -> list[_Match]:
+    matches = []
     for signature in signatures():
         quotes = sorted(_distinct(found, signature))
         for bus in dict.fromkeys(_bus(signature, quote) for quote in quotes):
-            seen = _sighting(found, signature, [quote for quote in quotes if _bus(signature, quote) == bus])
-            if seen.reading.causes or seen.reading.note:
-                sightings.append(seen)
-    return sightings
+            match = _match(found, signature, [quote for quote in quotes if _bus(signature, quote) == bus])
+            if match.reading.causes or match.reading.note:
+                matches.append(match)
+    return matches
 
 
-def _sighting(found: Scan, signature: Signature, quotes: Sequence[Quote]) -> _Sighting:
+def _match(found: Scan, signature: Signature, quotes: Sequence[Quote]) -> _Match:
     bus = _bus(signature, quotes[0])
     known = {
         name: quote
@@ -99,7 +102,7 @@ def _sighting(found: Scan, signature: Signature, quotes: Sequence[Quote]) -> _Si
         for reading in signature.readings
         if known.keys() >= set(reading.when) and known.keys().isdisjoint(reading.unless) and later >= set(reading.then)
     )
-    return _Sighting(reading, [*quotes, *(known[name] for name in reading.when if reading.causes)])
+    return _Match(reading, [*quotes, *(known[name] for name in reading.when if reading.causes)])
 
 
 def _bus(signature: Signature, quote: Quote) -> str | None:
@@ -109,7 +112,7 @@ def _bus(signature: Signature, quote: Quote) -> str | None:
 
 
 def _distinct(found: Scan, signature: Signature) -> Iterable[Quote]:
-    """A message that repeats, as each rank's does, is quoted once."""
+    """A signature's quotes without repeats, such as each rank's copy of one message."""
     first: dict[str, Quote] = {}
     for pattern in signature.patterns:
         for quote in found.quotes.get(pattern, ()):
@@ -117,32 +120,32 @@ def _distinct(found: Scan, signature: Signature) -> Iterable[Quote]:
     return first.values()
 
 
-def _named(sightings: Sequence[_Sighting]) -> dict[str, _Sighting]:
-    """The causes to report, each with the sighting that names it most exactly."""
-    roots = [seen for seen in sightings if seen.reading.causes]
-    for seen in list(roots):
-        if any(other.reading.causes[0] in seen.reading.also for other in roots):  # a mere consequence
-            roots.remove(seen)
-    roots.sort(key=lambda seen: (len(seen.reading.causes), _gravity(seen.reading.causes[0], seen)))
-    named: dict[str, _Sighting] = {}
-    for seen in roots:
-        if named.keys().isdisjoint(seen.reading.causes):  # otherwise a more exact line has settled this one
-            named.update(dict.fromkeys(seen.reading.causes, seen))
+def _named(matches: Sequence[_Match]) -> dict[str, _Match]:
+    """The causes to report, each with the match that names it most exactly."""
+    roots = [match for match in matches if match.reading.causes]
+    for match in list(roots):
+        if any(other.reading.causes[0] in match.reading.also for other in roots):  # a mere consequence
+            roots.remove(match)
+    roots.sort(key=lambda match: (len(match.reading.causes), _severity_rank(match.reading.causes[0], match)))
+    named: dict[str, _Match] = {}
+    for match in roots:
+        if named.keys().isdisjoint(match.reading.causes):  # otherwise a more exact line has settled this one
+            named.update(dict.fromkeys(match.reading.causes, match))
     return named
 
 
-def _vagueness(seen: _Sighting) -> tuple[bool, bool]:
-    return not seen.reading.when, not seen.reading.also
+def _vagueness(match: _Match) -> tuple[bool, bool]:
+    return not match.reading.when, not match.reading.also
 
 
-def _gravity(code: str, seen: _Sighting) -> int:
-    return _GRAVEST_FIRST.index(seen.severity(code))
+def _severity_rank(code: str, match: _Match) -> int:
+    return _WORST_FIRST.index(match.severity(code))
 
 
-def _rank(code: str, seen: _Sighting) -> tuple[int, ...]:
-    """Among equally grave and equally certain causes, the first in the log may have led to the others."""
-    rivals = seen.reading.causes
-    return CATALOGUE[code].harmless, _gravity(code, seen), len(rivals) > 1, seen.quotes[0].offset, rivals.index(code)
+def _rank(code: str, match: _Match) -> tuple[int, ...]:
+    """A cause's sort key. Of equally severe and certain causes, the first in the log may have led to the others."""
+    rivals, offset = match.reading.causes, match.quotes[0].offset
+    return CATALOGUE[code].harmless, _severity_rank(code, match), len(rivals) > 1, offset, rivals.index(code)
 
 
 def _summary(code: str, reading: Reading) -> str:
@@ -154,7 +157,7 @@ def _summary(code: str, reading: Reading) -> str:
 
 
 def _evidence(quotes: Iterable[Quote]) -> str:
-    """One quote a line of text. The first are the most telling, so those are kept."""
+    """Formats quotes, one a line. The first are the most telling, so those are kept."""
     kept: list[Quote] = []
     for quote in quotes:
         if not any(other.line == quote.line and quote.matched in other.text for other in kept):

@@ -16,7 +16,7 @@ import webencodings
 
 BLOCK_BYTES = 1 << 20
 _MARGIN = 4096
-"""What a window shares with each neighbour: room for the longest message and the text quoted around it."""
+"""The bytes that a window shares with each neighbour: room for the longest message and the text around it."""
 _CONTEXT = 120
 _MOST_QUOTES = 3
 _MANY_QUOTES = 200
@@ -28,13 +28,15 @@ _SPELLED_ESCAPES = (rb"\u001b", b"#033")  # by JSON, as in Docker's own log file
 _UNPRINTED = b"\0\b"
 _CUT_CHARACTER = re.compile(r"(?<=\.\.\.)\ufffd{1,3}|\ufffd(?=\.\.\.)")
 _SPACE = r"(?:\s|\\[nrt]|\xc2\xa0)+"
-"""A message may be wrapped, JSON spells its white space, and text copied from a web page has no-break spaces."""
+"""What a pattern's space matches: a message may be wrapped, JSON escapes white space, web pages use no-break spaces."""
 
 
 @dataclass(frozen=True, order=True)
 class Quote:
+    """One match of a pattern, with the text around it."""
+
     line: int
-    """Counted from 1, by line feeds, as `grep -n` does."""
+    """The line's number, counted from 1 by line feeds, as `grep -n` does."""
     offset: int
     text: str
     matched: str
@@ -42,8 +44,10 @@ class Quote:
 
 @dataclass
 class Scan:
+    """The matches in a log, and its size."""
+
     quotes: dict[str, list[Quote]] = field(default_factory=dict)
-    """For each pattern that occurs, its first occurrences."""
+    """The first occurrences of each pattern that occurs."""
     last: dict[str, int] = field(default_factory=dict)
     """The offset of the last occurrence, for the patterns that it was asked for."""
     lines: int = 0
@@ -84,7 +88,7 @@ class _Matcher:
 
 
 def scan(log: BinaryIO, patterns: Sequence[str], many: Collection[str] = (), last: Collection[str] = ()) -> Scan:
-    """Of `patterns`, those in `many` get more quotes, and those in `last` are followed to the end of the log."""
+    """Searches `log` for `patterns`. Those in `many` get more quotes, and those in `last` are followed to its end."""
     found = Scan()
     room = {pattern: _MANY_QUOTES if pattern in many else _MOST_QUOTES for pattern in patterns}
     last_windows: dict[str, _Window] = {}
@@ -109,7 +113,7 @@ def _expression(pattern: str) -> bytes:
     return pattern.replace(" ?", f"(?:{_SPACE})?").replace(" ", _SPACE).encode()
 
 
-def _decoded(log: BinaryIO, tally: Scan) -> Iterator[bytes]:
+def _decoded(log: BinaryIO, found: Scan) -> Iterator[bytes]:
     """The log as UTF-8, ending in a line feed. Invalid bytes stay, since replacing them costs more than the search."""
     rest = iter(lambda: log.read(BLOCK_BYTES), b"")
     first = next(rest, b"").removeprefix(codecs.BOM_UTF8)
@@ -120,11 +124,11 @@ def _decoded(log: BinaryIO, tally: Scan) -> Iterator[bytes]:
     for number, block in enumerate(filter(None, blocks)):
         if number == 0:
             text = block.decode(errors="replace")
-            tally.undecodable = text.count("\N{REPLACEMENT CHARACTER}") / len(text)
-        tally.lines += block.count(b"\n")
+            found.undecodable = text.count("\N{REPLACEMENT CHARACTER}") / len(text)
+        found.lines += block.count(b"\n")
         yield block
     if not block.endswith(b"\n"):
-        tally.lines += 1
+        found.lines += 1
         yield b"\n"
 
 
@@ -155,7 +159,8 @@ def _quote(window: _Window, start: int, stop: int) -> Quote:
     after = re.split(rb"[\r\n]", window.text[stop : stop + _CONTEXT])[0]
     if len(matched) > 2 * _CONTEXT:
         matched = matched[:_CONTEXT] + b"..." + matched[-_CONTEXT:]
-    text = b"..." * (len(before) == _CONTEXT) + before + matched + after + b"..." * (len(after) == _CONTEXT)
+    before = b"..." + before if len(before) == _CONTEXT else before
+    after = after + b"..." if len(after) == _CONTEXT else after
     line = window.line + window.text.count(b"\n", 0, start)
-    shown = _CUT_CHARACTER.sub("", text.decode(errors="replace"))
+    shown = _CUT_CHARACTER.sub("", (before + matched + after).decode(errors="replace"))
     return Quote(line, window.offset + start, shown, matched.decode(errors="ignore"))
