@@ -1,1 +1,1 @@
-"""Exact data parallelism, one package a backend."""
+"""Exact data parallelism: one package a backend, and here what they share."""

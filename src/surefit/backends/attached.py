@@ -9,18 +9,20 @@ import keras
 
 @dataclass(frozen=True)
 class Attached:
+    """Walks the tensors of a structure with those that Keras attaches to them, such as a sequence's mask."""
+
     tensor_type: Any
     names: tuple[str, ...]
 
     def leaves(self, structure: Any) -> Iterator[Any]:
-        """Each leaf, and after a tensor what hangs on it."""
+        """Yields each leaf, and after a tensor its attachments."""
         for leaf in keras.tree.flatten(structure):
             yield leaf
             for name in self.names if isinstance(leaf, self.tensor_type) else ():
                 yield from self.leaves(getattr(leaf, name, None))
 
     def replace(self, structure: Any, replacement: Callable[[Any], Any]) -> Any:
-        """`structure` with other tensors, on which the replacements of the attachments hang."""
+        """Returns `structure` with each tensor replaced. A new tensor carries the replacements of its attachments."""
 
         def replace_leaf(leaf: Any) -> Any:
             if not isinstance(leaf, self.tensor_type):

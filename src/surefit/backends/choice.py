@@ -1,4 +1,4 @@
-"""From the devices that a framework offers to the ones that the user asked for."""
+"""Chooses, among the devices that a framework offers, those that the user asked for."""
 
 import dataclasses
 import os
@@ -16,7 +16,7 @@ _CUDA_BUILDS = {"TensorFlow": "run `pip install 'tensorflow[and-cuda]'`"}
 def choose_devices(
     framework: str, platform: str, present: list[Device], settings: Settings, journal: Journal, cpu_chosen: bool = False
 ) -> list[Device]:
-    """`cpu_chosen` says that the script told the framework to keep off the GPUs."""
+    """Returns the devices to run on. `cpu_chosen` says that the script told the framework to keep off the GPUs."""
     on_cpu, visible = platform == "cpu", os.environ.get("CUDA_VISIBLE_DEVICES")
     if settings.visible_gpus not in (None, visible):
         seen = (
@@ -47,7 +47,7 @@ def choose_devices(
 
 
 def warn_if_suspect(backend: str, count: int, settings: Settings, journal: Journal) -> None:
-    """The script itself has chosen `count` devices. A prediction never blocks a run."""
+    """Warns if the script itself chose `count` devices despite a predicted fault. A prediction never blocks a run."""
     fault = settings.diagnosis.peer_fault
     if fault and count > 1 and backend in settings.diagnosis.one_gpu_on:
         summary, did = f"the script chooses {count} GPUs, although {fault.summary}", "going on with them"

@@ -8,7 +8,7 @@ from surefit.protocol.journal import Journal
 
 
 def warn_of_overflows(model: Any, journal: Journal) -> None:
-    """For a training step whose layer calls are split."""
+    """Warns if a training step whose layer calls are split computes gradients in float16."""
     if any(layer.compute_dtype == "float16" and layer.variable_dtype != "float16" for layer in all_layers(model)):
         summary = f"{model.name} may skip other steps for overflow than it would on one device"
         seen = "mixed_float16: each device's part of a gradient is in 16 bits, and their sum in 32"

@@ -22,7 +22,7 @@ class OtherFormatError(Exception):
 
 
 def write(path: Path, partial: Path, content: Tree) -> None:
-    """`path` appears whole or not at all, even if the power fails."""
+    """Writes a checkpoint. `path` appears whole or not at all, even if the power fails."""
     try:
         with partial.open("wb") as file:
             with zipfile.ZipFile(file, "w") as archive:

@@ -15,7 +15,10 @@ from surefit.state.values import Tree
 
 
 class CallbackState:
-    """Each is known by its class and its place among those of that class, so a rerun may drop a callback."""
+    """Saves and restores callbacks and data sets.
+
+    Each is known by its class and its place among those of that class, so a rerun may drop a callback.
+    """
 
     def __init__(self, model: Any, callbacks: list[Any], validation_data: Any, leads: bool) -> None:
         self._leads = leads
@@ -67,7 +70,7 @@ class CallbackState:
         return {name for name in outer.changed if isinstance(now.get(name), int) or id(now.get(name)) not in held}
 
     def restore(self, saved: Tree) -> list[str]:
-        """Returns the names of what it couldn't restore."""
+        """Restores them, and returns the names of what it couldn't."""
         lost = [f"the variable `{name}`" for name in saved["outer"]]
         for name, attributes in self._followed.items():
             if fields := saved["owners"].get(name):

@@ -16,6 +16,8 @@ _WIRING = {"name", "built", "stop_training", "stop_evaluating", "stop_predicting
 
 
 class Hyperparameters:
+    """Saves and restores the values that a fit has changed, and notes those that a traced step doesn't see."""
+
     def __init__(self, model: Any, callbacks: list[Any]) -> None:
         self._model = model
         self._callbacks = callbacks
@@ -63,7 +65,7 @@ class Hyperparameters:
         return {"changed": changed, "stale": sorted(self._stale)}
 
     def restore(self, saved: Tree) -> list[str]:
-        """Returns the names of what it couldn't restore."""
+        """Sets the changed values again, and returns the names of those that it couldn't."""
         self._stale |= set(saved["stale"])
         owners, lost = variables.owners(self._model), []
         for position, kind, name, encoded in saved["changed"]:

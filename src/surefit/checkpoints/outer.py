@@ -12,7 +12,7 @@ import keras
 from surefit.state.values import is_scripts_own
 
 _MOST_ITEMS = 64
-"""A longer collection is data, and not a list of steps to call."""
+"""The longest collection that is searched. A longer one is data, and not a list of steps to call."""
 
 
 def outer_variables(owner: Any) -> dict[str, Any]:
@@ -77,7 +77,7 @@ def _named_by_function(function: Any) -> Iterator[tuple[str, Any]]:
 
 @functools.lru_cache(maxsize=1024)
 def _names(code: types.CodeType, kinds: str | tuple[str, ...]) -> set[str]:
-    """`co_names` mixes those of globals with those of attributes."""
+    """The names that instructions of these `kinds` use. `co_names` mixes globals with attributes."""
     steps = (step for step in dis.get_instructions(code) if step.opname.endswith(kinds))
     inner = (_names(constant, kinds) for constant in code.co_consts if isinstance(constant, types.CodeType))
     return {step.argval for step in steps}.union(*inner)

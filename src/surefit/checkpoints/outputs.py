@@ -25,6 +25,10 @@ def is_a_log(callback: Any) -> bool:
 
 
 def save(callback: Any) -> Tree:
+    """Returns the file that a CSVLogger or ModelCheckpoint has written.
+
+    A script reads it after a fit, and by the time of a rerun a later epoch or a later fit may have written over it.
+    """
     if is_a_log(callback) and Path(callback.filename).is_file():
         # The text and not its length, since the rerun's logger empties the file.
         text = np.fromfile(callback.filename, np.uint8)
@@ -39,7 +43,7 @@ def save(callback: Any) -> Tree:
 
 
 def restore(callback: Any, saved: Tree, leads: bool) -> list[str]:
-    """Returns the names of what it couldn't restore."""
+    """Puts the callback's file back, and returns the names of what it couldn't restore."""
     try:
         if is_a_log(callback):
             return [] if _restore_log(callback, saved.get("log")) else [f"the log {callback.filename}"]
@@ -53,7 +57,7 @@ def restore(callback: Any, saved: Tree, leads: bool) -> list[str]:
 
 
 def _stamps(callback: Any) -> dict[str, str]:
-    """Enough to notice that files which aren't kept have changed."""
+    """The size and time of each of the callback's files: enough to notice that those which aren't kept have changed."""
     pattern = "*".join(map(glob.escape, _PLACEHOLDER.split(str(callback.filepath))))
     found = {path: Path(path).stat() for path in glob.glob(pattern)}  # noqa: PTH207  # the pattern may be absolute
     return {path: f"{status.st_size} {status.st_mtime_ns}" for path, status in found.items()}

@@ -20,6 +20,8 @@ _PARTIAL = "surefit.partial"
 
 
 class Store:
+    """A folder of checkpoints, numbered by fit."""
+
     def __init__(self, folder: Path, journal: Journal) -> None:
         self.folder = folder
         self._journal = journal
@@ -29,7 +31,7 @@ class Store:
             self._entries[entry.fit].append(entry)
             self._serial = max(self._serial, entry.serial)
         self._sound: Entry | None = None
-        """The last that was read or written: the one to fall back to if the next turns out corrupt."""
+        """The last checkpoint that was read or written: the one to fall back to if the next turns out corrupt."""
         self._writer: threading.Thread | None = None
         self._results: weakref.WeakKeyDictionary[Any, Entry] = weakref.WeakKeyDictionary()
         self._superseded: dict[Entry, int] = {}

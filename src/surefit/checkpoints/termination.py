@@ -9,10 +9,12 @@ from types import FrameType
 from typing import Any
 
 PATIENCE_SECONDS = 60.0
-"""A fit that reaches no step boundary in this time is taken to be stuck, and ends with the checkpoints that it has."""
+"""How long SIGTERM waits for a step boundary. A fit that reaches none is stuck, and ends with its last checkpoint."""
 
 
 class Termination:
+    """A SIGTERM handler that only records the signal, until `proceed` or the deadline."""
+
     def __init__(self) -> None:
         self.is_asked = False
         self._process = os.getpid()
@@ -22,7 +24,7 @@ class Termination:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[bool]:
-        """Gives whether the signal can be held back here."""
+        """Holds SIGTERM back within the block, and yields whether that is possible here."""
         handler = signal.getsignal(signal.SIGTERM)
         if threading.current_thread() is not threading.main_thread() or handler in (None, signal.SIG_IGN):
             yield False
@@ -45,7 +47,7 @@ class Termination:
             self.ask()
 
     def ask(self) -> None:
-        """As the signal does, which in a job may have reached only another process."""
+        """Requests a stop as the signal does, which in a job may have reached only another process."""
         if not self.is_asked:  # a signal to the whole group comes twice, since the launcher relays it too
             self.is_asked = True
             self._deadline = threading.Timer(PATIENCE_SECONDS, self._insist)
@@ -57,7 +59,7 @@ class Termination:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def stop_the_clock(self) -> None:
-        """The checkpoint is under way, and may take as long as it needs."""
+        """Cancels the deadline. A checkpoint that is under way may take as long as it needs."""
         if self._deadline:
             self._deadline.cancel()
 

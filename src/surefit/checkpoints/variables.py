@@ -12,7 +12,7 @@ from surefit.state.values import Tree
 
 
 def owners(model: Any) -> list[Any]:
-    """Its layers, optimizers and loss objects, in an order that a rerun has too."""
+    """The model's layers, optimizers and loss objects, in an order that a rerun has too."""
     layers = all_layers(model)
     # Keras doesn't track a GAN's own optimizers and losses.
     parts = [model.optimizer, getattr(model.optimizer, "inner_optimizer", None), *_held(layers)]
@@ -52,7 +52,7 @@ def outside(model: Any, named: dict[str, Any]) -> dict[str, list[Any]]:
 
 
 def passed_to_steps(model: Any) -> set[int]:
-    """By `id`. To a step on JAX, any other variable is a constant."""
+    """The `id`s of the variables that a step on JAX is given. To it, any other variable is a constant."""
     return set(map(id, (*model.variables, *model.optimizer.variables, *model.metrics_variables)))
 
 
@@ -94,7 +94,7 @@ def restore(model: Any, saved: Tree) -> None:
 
 
 def without_weights(saved: Tree) -> Tree:
-    """Counters, seeds and learning rates stay: they are small, and the next fit is recognised by its learning rate."""
+    """Drops all but counters, seeds and learning rates: they are small, and the next fit is recognised by its rate."""
     return {
         group: [item if item["value"] is None or item["value"].size <= 2 else {**item, "value": None} for item in items]
         for group, items in saved.items()

@@ -1,7 +1,7 @@
-"""Where libraries turn to the operating system when they are given no seed."""
+"""Private names with which libraries turn to the operating system when they are given no seed."""
 
 from surefit.compat.hooks import Target
 
 NUMPY = Target("numpy.random.bit_generator", "randbits")
 TENSORFLOW = Target("tensorflow.python.framework.random_seed", "get_seed", "op_seed")
-"""It gives an operation its two seeds, or None twice."""
+"""The function that gives an operation its two seeds, or None twice."""

@@ -18,7 +18,7 @@ FORWARD_WATCH = Target("tensorflow.python.eager.forwardprop:ForwardAccumulator",
 
 
 def all_nodes(concrete_function: Any) -> list[Any]:
-    """With those of every function that it calls."""
+    """The nodes of a function's graph, and of every function that it calls."""
     graph = concrete_function.graph.as_graph_def()
     return [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
 
@@ -34,7 +34,7 @@ def enclosing_functions() -> list[str]:
 
 
 def operations_under_xla() -> set[str]:
-    """The types of those that have been traced so far, if XLA will compile them."""
+    """The types of the operations that have been traced so far, if XLA will compile them."""
     graph, types = ops.get_default_graph(), set[str]()
     while graph.building_function and control_flow_util.GraphOrParentsInXlaContext(graph):
         types.update(op.type for op in graph.get_operations())
@@ -43,7 +43,7 @@ def operations_under_xla() -> set[str]:
 
 
 def call_with_gradient(function: Callable[..., Any], *tensors: Any) -> list[Any]:
-    """`tf.custom_gradient(function)(*tensors)`, with the gradient function owned by the graph.
+    """Calls `tf.custom_gradient(function)(*tensors)`, with the gradient function owned by the graph.
 
     TensorFlow keeps it in a global registry for good, and with it the graph and every variable that the graph uses.
     """
@@ -61,7 +61,7 @@ def call_with_gradient(function: Callable[..., Any], *tensors: Any) -> list[Any]
 
 
 def is_taped(tensors: Sequence[Any]) -> bool:
-    """Whether a GradientTape could be asked for a gradient that passes through one of them."""
+    """Whether a GradientTape could be asked for a gradient that passes through one of `tensors`."""
     return bool(record.should_record_backprop(list(tensors)))
 
 

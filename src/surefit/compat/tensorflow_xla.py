@@ -15,7 +15,7 @@ _GET_FFI_API = "_ZN3xla3ffi12GetXlaFfiApiEv"  # xla::ffi::GetXlaFfiApi()
 
 
 def ffi_api() -> int:
-    """The address of its XLA_FFI_Api."""
+    """The address of TensorFlow's XLA_FFI_Api."""
     try:
         get_api = ctypes.CDLL(str(Path(tf.__file__).with_name("libtensorflow_cc.so.2")))[_GET_FFI_API]
     except (OSError, AttributeError) as error:

@@ -10,7 +10,7 @@ PrefixStore = _distributed.PrefixStore
 
 
 def gloo(store: Any, rank: int, size: int, timeout: datetime.timedelta, address: str | None) -> Any:
-    """Without an `address` to listen at, gloo chooses."""
+    """Makes a gloo group that isn't the default one. Without an `address` to listen at, gloo chooses."""
     engine = _distributed.ProcessGroupGloo
     if address is None:
         return engine(store, rank, size, timeout)

@@ -1,4 +1,4 @@
-"""Private names in torch's dispatcher and autograd."""
+"""Private names in torch's dispatcher, autograd and process groups."""
 
 import contextlib
 import ctypes
@@ -33,7 +33,7 @@ _urgencies = itertools.count(1 << 62)
 
 
 def native_library() -> ctypes.CDLL:
-    """Its symbols include those of the libraries that it links, such as OpenMP's."""
+    """torch's native library. Its symbols include those of the libraries that it links, such as OpenMP's."""
     return ctypes.CDLL(torch._C.__file__)
 
 
@@ -48,13 +48,13 @@ def without_innermost_modes() -> Iterator[None]:
 
 
 def saved_tensors_packer() -> Any:
-    """None, unless saving for the backward pass is hooked, as it is under activation checkpointing."""
+    """The hook that packs tensors for the backward pass, if there is one, as under activation checkpointing."""
     hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks and hooks[0]
 
 
 def is_transformed() -> bool:
-    """By `torch.func`, or by differentiating in forward mode."""
+    """Whether this runs under `torch.func`, or is differentiated in forward mode."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
@@ -68,7 +68,7 @@ def batched(stack: torch.Tensor) -> torch.Tensor:
 
 
 def on_custom_function(notify: Callable[[], None]) -> contextlib.ExitStack:
-    """`Function.apply` ends in its parent's, so this also catches a caller that has bound it long before."""
+    """Calls `notify` at each `Function.apply`. Hooking the parent's also catches a caller that bound it long before."""
     parent = _ABOVE_FUNCTION.find()
 
     def apply(kind: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -82,7 +82,7 @@ def on_custom_function(notify: Callable[[], None]) -> contextlib.ExitStack:
 
 
 def run_when_ready(node: Any) -> None:
-    """Of the nodes that are ready, autograd runs the newest first."""
+    """Has autograd run `node` as soon as it can. Of the nodes that are ready, it runs the newest first."""
     node._set_sequence_nr(next(_urgencies))
 
 
@@ -95,12 +95,12 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
-    """Each counts the changes in place."""
+    """Each tensor's count of changes in place."""
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def by_name(operation: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-    """With the defaults."""
+    """An operation's arguments by name, with the defaults."""
     defaults = _defaults(operation)
     return {**defaults, **dict(zip(defaults, arguments, strict=False)), **keywords}
 

@@ -16,7 +16,7 @@ Seeder = Callable[[ModuleType], contextlib.ExitStack | None]
 
 
 class Entropy:
-    """Stands in for the operating system's. Each purpose has its own stream, so a draw for one moves no other."""
+    """A seeded stand-in for the system's entropy. Each purpose has its own stream, so a draw for one moves no other."""
 
     def __init__(self, seed: int) -> None:
         self._origin = str(seed)
@@ -32,12 +32,12 @@ class Entropy:
         self._forks += 1
 
     def enter_child(self) -> None:
-        """A child draws as its counterparts in the other processes do, and unlike its parent and siblings."""
+        """Has a forked child draw as its counterparts in the other processes do, and unlike its parent and siblings."""
         self._origin += f"/{self._forks}"
 
 
 def seeders(seed: int) -> dict[str, Seeder]:
-    """By the module after whose import each must run. They stay in force in forked data workers."""
+    """The functions that seed each module after its import, by its name. They stay in force in forked data workers."""
     source = Entropy(seed)
     os.register_at_fork(before=source.count_fork, after_in_child=source.enter_child)
 
@@ -70,7 +70,7 @@ def seeders(seed: int) -> dict[str, Seeder]:
         return get_seed
 
     def seed_tensorflow(tf: ModuleType) -> contextlib.ExitStack:
-        """A global seed would also change what an operation draws that has a seed of its own."""
+        """Seeds the unseeded operations. A global seed would also change what those with their own seed draw."""
         return hooks.install({entropy.TENSORFLOW: hook_tensorflow})
 
     return {"random": seed_python, "numpy.random": seed_numpy, "torch": seed_torch, "tensorflow": seed_tensorflow}

@@ -10,7 +10,7 @@ import numpy as np
 from surefit.state import fingerprints
 
 FEW, MANY = 1 << 12, 1 << 20
-"""The elements that are read of an array that comes often, and of one that comes once."""
+"""How many elements are read of an array that comes often, and of one that comes once."""
 
 Sketch = str | list[Any]
 """A text that must be equal; or such a text, a projection's two coordinates, the norm, and the dtype's precision."""
@@ -52,7 +52,7 @@ class Sample:
 
 
 def difference(one: Sketch | None, other: Sketch | None, tolerance: float) -> tuple[str, str] | None:
-    """What to call each, if they differ. `tolerance` is a share of the norm."""
+    """Describes each of two sketches, if they differ. `tolerance` is a share of the norm."""
     if isinstance(one, list) and isinstance(other, list) and one[0] == other[0]:
         if math.dist(one[1:3], other[1:3]) <= max(tolerance, one[4]) * max(one[3], other[3]):
             return None
@@ -80,6 +80,6 @@ def _describe(value: Any) -> str:
 
 @functools.cache
 def _directions(count: int) -> Any:
-    """All of length 1, so that a change in any one element shows."""
+    """Random directions in the plane. All have length 1, so that a change in any one element shows."""
     angles = np.random.RandomState(0).uniform(0, 2 * np.pi, count)
     return np.stack([np.cos(angles), np.sin(angles)], axis=1)

@@ -1,4 +1,4 @@
-"""What rank 0 makes of the notes that the processes bring to a meeting."""
+"""Compares what the processes send to a consistency check. It runs in rank 0."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,14 +8,16 @@ from surefit.distributed.sketches import Sketch
 
 ROUNDING = 1e-5
 TOPICS = {"versions": "versions", "call": "Keras call", "model": "model", "weights": "weights", "data": "data"}
-"""In the order in which one explains the next."""
+"""The topics that are compared and their titles, in the order in which one explains the next."""
 _DIFFERENCES_SHOWN = 4
 
 Terms = dict[str, dict[str, Sketch]]
-"""By topic, and by what to call each."""
+"""The sketches to compare, by topic and then by name."""
 
 
 class Note(NamedTuple):
+    """What one process sends to a consistency check."""
+
     terms: Terms
     may_part: bool = False
     """Whether the process could make its call alone, as one that doesn't train."""
@@ -25,14 +27,16 @@ class Note(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """The result of a consistency check, which every process gets."""
+
     topic: str = ""
-    """Of the first difference, if there is one."""
+    """The topic of the first difference, if there is one."""
     rank: int = 0
     seen: str = ""
     parting: Sequence[int] = ()
     """The ranks that make their call alone."""
     flags: Sequence[bool] = ()
-    """Each is set if any process has set it."""
+    """The processes' flags. Each is set if any process has set it."""
     draws_differ: bool = False
 
 

@@ -65,9 +65,10 @@ class Chooser:
     def choose(
         self, together: tuple[Any, ...], recurrence: Recurrence, scope: StepScope, inputs: Any, is_one_call: bool
     ) -> Choice | None:
-        """For one launch of the layers `together` on `inputs`, which are the sequences and the mask.
+        """Returns the kernels for one launch of the layers `together`, or None to keep them stock.
 
-        `is_one_call` says that stock Keras would give two directions to cuDNN together.
+        `inputs` are the sequences and the mask. `is_one_call` says that stock Keras would give two directions to cuDNN
+        together.
         """
         if scope.on_trial:
             return Choice(scope.on_trial)
@@ -178,7 +179,7 @@ class Chooser:
         )
 
     def note_failure(self, layer: Any, scope: StepScope, error: Exception) -> None:
-        """The layer stays stock from now on."""
+        """Reports that a kernel failed. The layer stays stock from now on."""
         self._of(layer).has_failed = True
         self._say(layer, scope, "stock", "its kernel can't be used in this step")
         summary, did = f"{scope.name(layer)} can't use its fused kernel", "running it as stock, which is slower"
@@ -194,7 +195,7 @@ class Chooser:
             self._journal.add(finding("rnn-not-fused", summary, seen=reason, did=did))
 
     def _say(self, layer: Any, scope: StepScope, path: Literal["fused", "stock"], reason: str) -> bool:
-        """Whether it is news. On torch, batches of two sizes could otherwise take turns at it for the whole run."""
+        """Reports a layer's path if it is new, and says whether it was. On torch, two batch sizes may alternate."""
         entry, said = LayerPath(scope.model.name, scope.name(layer), path, reason), self._of(layer).said
         if is_news := entry not in said and not scope.on_trial:
             said.add(entry)

@@ -59,5 +59,5 @@ def _title(function: Any) -> str:
 
 
 def _activation_name(function: Any) -> str:
-    """By identity, as a user's function may have any name."""
+    """Keras's name for an activation, or "". It goes by identity, as a user's function may have any name."""
     return next((name for name in ACTIVATIONS if function is getattr(keras.activations, name)), "")

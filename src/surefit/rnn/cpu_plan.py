@@ -40,7 +40,7 @@ class CpuPlan:
         return processor.load(image, name)
 
     def for_self_test(self) -> tuple["CpuPlan", int, int]:
-        """Units that don't fill their last vector, and lines for two chunks and for several threads."""
+        """A plan with units that don't fill their last vector, and lines for two chunks and for several threads."""
         return CpuPlan(dataclasses.replace(self.recurrence, units=37, recurrent_dropout=True), 3), 59, 6
 
     def forward(self, xp: Any, call: Call, inputs: Inputs, save: bool) -> tuple[list[Results], Any]:
@@ -73,7 +73,7 @@ class CpuPlan:
         return Inputs(functools.reduce(operator.add, d_sequences) if wanted.sequences else None, None, d_directions)
 
     def _fields(self, call: Call, inputs: Inputs, further: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Those of a `Layer`, and for each direction those of a `Direction` and its `further` ones."""
+        """The fields of a `Layer`, and for each direction those of a `Direction` and its `further` ones."""
         sizes = *(size_of(inputs.sequences, axis) for axis in range(3)), self.recurrence.units, len(inputs.directions)
         directions = [
             (operands, int(go_backwards), 0 if operands.input_dropout is None else operands.input_dropout.shape[1], own)
@@ -83,7 +83,7 @@ class CpuPlan:
 
 
 def cpu_plans(recurrence: Recurrence, threads: int) -> list[CpuPlan]:
-    """On all threads, and on ever fewer: a small layer loses more by waking them than it gains."""
+    """Plans for all threads, and for ever fewer: a small layer loses more by waking them than it gains."""
     plans = [CpuPlan(recurrence, threads)]
     while plans[-1].threads > 1:
         plans.append(CpuPlan(recurrence, max(1, plans[-1].threads // _FEWER_THREADS)))

@@ -19,7 +19,7 @@ class Framework(Protocol):
     """JAX, TensorFlow or torch, as the kernels need it."""
 
     NAME: str
-    """Keras's name for it."""
+    """Keras's name for the framework."""
     VERSION: str
     RETRIES_STEPS: bool
     """Whether the runtime repeats a failed step with stock layers. If not, a layer has to fall back by itself."""
@@ -35,22 +35,22 @@ class Framework(Protocol):
         """Why no kernel can take this input here and now."""
 
     def recur(self, call: Call, inputs: Inputs, on_fallback: Callable[[Exception], None]) -> list[Results]:
-        """All steps of every direction, differentiably."""
+        """Runs all steps of every direction, differentiably."""
 
     def keep_process_to(self, place: Place) -> None:
-        """For the self-test's own process: take the first device of `place`, and little of its memory."""
+        """Limits the self-test's own process to the first device of `place`, and to little of its memory."""
 
     def computing_on(self, place: Place, exactly: bool) -> AbstractContextManager[Any]:
-        """Compute on the first device of `place`; `exactly` rules out TF32."""
+        """A scope that computes on the first device of `place`; `exactly` rules out TF32."""
 
     def with_gradients(self, function: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-        """For the self-test: the results of `function(arrays, ...)` without and with a tape, and the arrays' gradients.
+        """Makes `function(arrays, ...)` give its results without and with a tape, and the arrays' gradients.
 
         They are the gradients of the sum of `result ** 2 / 2 + result`.
         """
 
     def one_pass(self, layer: Any, sequences: Any, mask: Any, trains: bool, jit: bool) -> Callable[[], object]:
-        """For timing: a function that runs a Keras layer as a step would, and waits for it."""
+        """Returns a function to time, which runs a Keras layer as a step would, and waits for it."""
 
 
 def load_framework(name: str) -> Framework:

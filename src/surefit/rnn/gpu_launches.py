@@ -28,7 +28,7 @@ class Gradients(NamedTuple):
 
     initial: tuple[Any, ...]
     sums: Any
-    """That of the projected inputs too."""
+    """The gradient of the gates' sums, which is that of the projected inputs too."""
     last_product: Any
 
 
@@ -88,7 +88,7 @@ class GpuLaunches:
         return Inputs(functools.reduce(operator.add, d_sequences) if d_sequences else None, None, tuple(d_directions))
 
     def _launch(self, launch: Launch, call: Call, sums: Any, mask: Any, given: list[Any], wanted: list[Any]) -> Any:
-        """Flattened, what a direction is given and what is wanted of it are in the order of the kernel's fields.
+        """Launches a kernel. Flattened, each direction's `given` and `wanted` are in the order of its fields.
 
         The tiling isn't among them, as a TensorFlow graph may not know the rows. `GpuPlan.load` puts it in.
         """

@@ -43,9 +43,9 @@ class GpuPlan(GpuLaunches):
     recurrence: Recurrence
     group: Group
     units: int
-    """Those of one block, with padding."""
+    """The units of one block, with padding."""
     parts: int
-    """Into how many partial sums the product over one block's units is cut."""
+    """The number of partial sums into which the product over one block's units is cut."""
     columns: int
     """The outputs of one thread."""
     register_chunks: int
@@ -62,7 +62,7 @@ class GpuPlan(GpuLaunches):
         return self.most_rows * CELLS[self.recurrence.cell].gates * self.group.blocks * self.parts * self.units
 
     def tiling(self, rows: int, directions: int) -> Tiling:
-        """As few rounds as can be, and then as few rows a tile."""
+        """Deals out the rows in as few rounds as can be, and then with as few rows a tile."""
         rounds = math.ceil(math.ceil(rows / self.most_rows) * directions / self.group.at_once)
         tile_rows = math.ceil(rows / (rounds * self.group.at_once // directions))
         tiles = math.ceil(rows / tile_rows) * directions
@@ -99,7 +99,7 @@ class GpuPlan(GpuLaunches):
         return Kernel(name_for(image, name, self.group, device.ordinals), run, device.ordinals)
 
     def for_self_test(self) -> tuple["GpuPlan", int, int]:
-        """Each of two groups runs two tiles in turn, one not full, and uses each of an exchange's buffers twice."""
+        """A plan in which each of two groups runs two tiles, one not full, and uses each exchange buffer twice."""
         group = dataclasses.replace(self.group, at_once=min(2, self.group.at_once))
         return dataclasses.replace(self, group=group), max(2, 2 * self.most_rows - 1), 4
 

@@ -138,7 +138,7 @@ _jitted = jax.jit(_recur, static_argnums=0)
 
 
 def _sharded(function: Callable[..., Any], rows: NamedSharding, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-    """`function`, with each device on its own rows. XLA can't split a kernel by itself."""
+    """Runs `function` with each device on its own rows. XLA can't split a kernel by itself."""
     return jax.shard_map(function, mesh=rows.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
@@ -147,7 +147,7 @@ def _specs(inputs: Inputs, rows: NamedSharding) -> Inputs:
 
 
 def _pad(inputs: Inputs, rows: NamedSharding) -> Inputs:
-    """With copies of the last row. Their gradients are zero, unless they are NaN, as that row's then are too."""
+    """Pads with copies of the last row. Their gradients are zero, unless they are NaN, as that row's then are too."""
     return inputs.map(lambda array: _pad_rows(array, rows, "edge"))
 
 

@@ -1,4 +1,4 @@
-"""From a framework's devices to the thing that runs kernels on them."""
+"""Describes a framework's devices, and opens the thing that runs kernels on them."""
 
 import os
 from dataclasses import dataclass
@@ -15,11 +15,11 @@ class Place:
     """Where a step runs, in no framework's terms."""
 
     platform: str
-    """`gpu` for NVIDIA's, `cpu`, `emulator`, or the framework's name for anything else."""
+    """The kind of device: `gpu` for NVIDIA's, `cpu`, `emulator`, or the framework's name for anything else."""
     ordinals: tuple[int, ...] = ()
     """This process's GPUs."""
     threads: int = 1
-    """On the CPU, those that one device may use."""
+    """The threads that one CPU device may use."""
 
     @classmethod
     def on_cpu(cls, threads: int) -> "Place":

@@ -30,7 +30,7 @@ class Plan(Protocol):
 
     @property
     def layout(self) -> str:
-        """What tells it from the device's other plans for this recurrence, such as "on 4 threads"."""
+        """The name that tells it from the device's other plans for this recurrence, such as "on 4 threads"."""
 
     def source(self) -> str: ...
 
@@ -63,14 +63,14 @@ class Call:
 
     kernels: Kernels
     go_backwards: tuple[bool, ...]
-    """One entry for each of one or two directions."""
+    """Whether each of one or two directions runs backwards."""
     return_sequences: bool
     rows: Any = None
     """JAX's sharding of the rows, if there are several devices."""
     may_overwrite: bool = False
     """Whether `backward` may overwrite what was saved, because the framework copies it if it is still needed."""
     may_be_differentiated: bool = True
-    """For TensorFlow, which can't tell. A gradient that is taken all the same repeats the forward pass."""
+    """Whether a gradient is expected, which TensorFlow can't tell. An unexpected one repeats the forward pass."""
 
 
 def source_of(recurrence: Recurrence, files: Sequence[str], **constants: object) -> str:

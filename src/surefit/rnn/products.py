@@ -8,7 +8,7 @@ from surefit.rnn.recurrence import CELLS, Operands, Recurrence
 
 
 def with_last_recurrent_bias(xp: Any, operands: Operands, units: int) -> Operands:
-    """The other gates' recurrent biases only add to their sums, and so join the input's bias."""
+    """Moves all but the last gate's recurrent bias into the input's bias, since they only add to their sums."""
     bias, recurrent = operands.bias, operands.recurrent_bias
     if recurrent is None:
         return operands
@@ -17,7 +17,7 @@ def with_last_recurrent_bias(xp: Any, operands: Operands, units: int) -> Operand
 
 
 def project(xp: Any, sequences: Any, operands: Operands) -> Any:
-    """[B, T, G * H], in memory of its own."""
+    """The inputs times the kernel, plus the bias: [B, T, G * H], in memory of its own."""
     shares = [_dropped(sequences, mask) @ operands.kernel[:, columns] for mask, columns in _input_shares(operands)]
     projected = _side_by_side(xp, shares)
     if operands.bias is not None:
@@ -34,7 +34,7 @@ def sequences_gradient(xp: Any, operands: Operands, d_sums: Any) -> Any:
 
 
 def input_weights_gradients(xp: Any, sequences: Any, operands: Operands, d_sums: Any) -> tuple[Any, Any]:
-    """Those of the kernel and the bias."""
+    """The gradients of the kernel and the bias."""
     shares = [
         xp.einsum("btf,btk->fk", _dropped(sequences, mask), d_sums[..., columns])
         for mask, columns in _input_shares(operands)
@@ -45,7 +45,7 @@ def input_weights_gradients(xp: Any, sequences: Any, operands: Operands, d_sums:
 def recurrent_weights_gradients(
     xp: Any, recurrence: Recurrence, operands: Operands, states: Any, extra: Any, d_sums: Any, d_last_product: Any
 ) -> tuple[Any, Any]:
-    """Those of the recurrent kernel and the recurrent bias. `states` are those before each step."""
+    """The gradients of the recurrent kernel and the recurrent bias. `states` are those before each step."""
     cell, units, dropout = CELLS[recurrence.cell], recurrence.units, operands.state_dropout
     # Gates that multiply the same vector, and whose gradients lie side by side, share one product.
     starts = range(cell.gates) if dropout is not None else (0, cell.gates - 1) if cell.has_extra else (0,)

@@ -100,7 +100,7 @@ class Inputs(NamedTuple):
     directions: tuple[Operands, ...]
 
     def map(self, on_rows: Callable[[Any], Any], on_weight: Callable[[Any], Any] = lambda weight: weight) -> "Inputs":
-        """With each array that has rows replaced by one function, and each weight by the other."""
+        """Returns the inputs with `on_rows` applied to each array that has rows, and `on_weight` to each weight."""
 
         def each(function: Callable[[Any], Any], arrays: tuple[Any, ...]) -> Any:
             return rebuild(arrays, (None if array is None else function(array) for array in flatten(arrays)))
@@ -110,12 +110,12 @@ class Inputs(NamedTuple):
         return Inputs(sequences, mask, tuple(Operands(*own) for own in parts))
 
     def differentiable(self) -> "Inputs":
-        """With None for the masks, as the gradients have it."""
+        """Returns the inputs with None for the masks, as the gradients have it."""
         directions = (own._replace(input_dropout=None, state_dropout=None) for own in self.directions)
         return Inputs(self.sequences, None, tuple(directions))
 
     def with_arrays(self, arrays: Iterable[Any]) -> "Inputs":
-        """With `arrays` in place of those that are `differentiable`."""
+        """Returns the inputs with `arrays` in place of those that are `differentiable`."""
         pairs = zip(flatten(filled(self.differentiable(), arrays)), flatten(self), strict=True)
         replaced: Inputs = rebuild(self, (old if new is None else new for new, old in pairs))
         return replaced

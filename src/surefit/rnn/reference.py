@@ -13,9 +13,9 @@ from surefit.rnn.recurrence import Inputs, Operands, Recurrence, Results
 
 Activations = Callable[[str], Callable[[Any], Any]]
 Step = Callable[[Any, Any, tuple[Any, ...]], tuple[Any, ...]]
-"""From one step's projected inputs, whether it counts ([B, 1] or None) and the states, to the next states."""
+"""A function from a step's projected inputs, whether it counts ([B, 1] or None) and the states, to the next states."""
 Loop = Callable[[Step, Any, Any, tuple[Any, ...], bool], Results]
-"""Takes a step, the projected inputs, the mask, the initial states and whether to go backwards."""
+"""A function of a step, the projected inputs, the mask, the initial states and whether to go backwards."""
 
 
 def recur(

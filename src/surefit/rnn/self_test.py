@@ -22,7 +22,7 @@ from surefit.rnn.recurrence import CELLS, Inputs, Operands, Recurrence, Results
 from surefit.rnn.tuples import flatten, present, rebuild
 
 Passes = Callable[[Inputs], list[Any]]
-"""The results of inference, those of training, and the gradients, as `Framework.with_gradients` has them."""
+"""A function that gives the results of inference and of training, and the gradients, as `with_gradients` does."""
 
 _FEATURES = 3
 _GO_BACKWARDS = (False, True)
@@ -53,7 +53,7 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 
 
 def largest_error(backend: str, place: Place, plan: Plan, image: bytes) -> float:
-    """A gradient is checked by the change that a small nudge of its array, in a random direction, brings."""
+    """A kernel's largest relative error. A gradient is checked against a finite difference in a random direction."""
     plan, rows, steps = plan.for_self_test()
     # A CPU's kernel is called in the same way by every framework.
     framework = None if place.platform == "cpu" else load_framework(backend)
@@ -117,9 +117,9 @@ def _through(framework: Framework, place: Place, call: Call) -> Passes:
 
 
 def draw(recurrence: Recurrence, rows: int, steps: int, random: np.random.Generator) -> Inputs:
-    """Rounding that carries a value across a kink changes its gradient, and a sound kernel would fail.
+    """Draws inputs whose projections are exact in every dtype, and that keep each unit to one side of zero.
 
-    So the inputs and their projections are exact in every dtype, and each unit keeps to one side of zero.
+    Rounding that carries a value across a kink changes its gradient, and a sound kernel would fail.
     """
     cell, units = CELLS[recurrence.cell], recurrence.units
     columns, sides = cell.gates * units, np.where(np.arange(units) % 3 == 2, -1, 1)

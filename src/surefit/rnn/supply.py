@@ -40,7 +40,7 @@ class KernelSupply:
         self._journal = journal
         self._devices: dict[Place, Device | Processor | None] = {}
         self._images: dict[tuple[str, str], bytes | str] = {}
-        """By compiler and source: the proven machine code, or why there is none."""
+        """The proven machine code, or why there is none, by compiler and source."""
         self._kernels: dict[tuple[Plan, Place], Kernels | str] = {}
 
     @functools.cached_property
@@ -48,7 +48,7 @@ class KernelSupply:
         return load_framework(keras.backend.backend())
 
     def device(self, place: Place) -> Device | Processor | None:
-        """None where no kernel can be compiled or loaded."""
+        """The opened device, or None where no kernel can be compiled or loaded."""
         if place not in self._devices:
             try:
                 self._devices[place] = place.open()
@@ -68,13 +68,13 @@ class KernelSupply:
         return gpu_plans(recurrence, device.limits)
 
     def get(self, plan: Plan, place: Place) -> Kernels | str:
-        """`plan` is one of the `plans` for `place`."""
+        """The kernels of one of the `plans` for `place`, or why there are none."""
         if (plan, place) not in self._kernels:
             self._kernels[plan, place] = self._prepare(plan, place)
         return self._kernels[plan, place]
 
     def key(self, place: Place) -> list[str | bytes]:
-        """For what holds on this device and driver, with this compiler, framework and launch code."""
+        """The cache key for what holds on this device and driver, with this compiler, framework and launch code."""
         device, framework = self.device(place), self.framework
         assert device
         return [device.identity, device.compiler, framework.NAME, framework.VERSION, *_own_code()]

@@ -1,6 +1,6 @@
 """The kernels as one differentiable TensorFlow operation. framework.py describes the functions.
 
-parallel/tensorflow gives each device its own call of a layer, so nothing here knows of several devices.
+backends/tensorflow/parallel gives each device its own call of a layer, so nothing here knows of several devices.
 """
 
 import contextlib
@@ -100,7 +100,7 @@ def _for_each(inputs: Inputs, gradients: Inputs) -> list[Any]:
 
 
 def _with_checked_sizes(inputs: Inputs) -> Inputs:
-    """A kernel reads raw memory. Where the graph leaves a size open, a wrong one must raise as the step runs."""
+    """Makes a wrong size raise as the step runs, where the graph leaves it open. A kernel reads raw memory."""
     if all(array.shape.is_fully_defined() for array in present(inputs)):
         return inputs
     sequences = tf.ensure_shape(inputs.sequences, [None, None, inputs.directions[0].kernel.shape[0]])
@@ -111,7 +111,7 @@ def _with_checked_sizes(inputs: Inputs) -> Inputs:
 
 
 def _second_derivatives(call: Call, inputs: Inputs, both: Sequence[Any], dd_tensors: Sequence[Any]) -> Any:
-    """From the reference: the gradients of a backward pass, by its tensors and by the gradients of its results."""
+    """The gradients of a backward pass, by its tensors and by the gradients of its results, from the reference."""
     both = [tf.identity(tensor) for tensor in both]  # one tensor may stand in several places
     tensors, d_results = both[: len(dd_tensors)], both[len(dd_tensors) :]
     with tf.GradientTape() as outer:

@@ -52,7 +52,7 @@ def recur(call: Call, inputs: Inputs, on_fallback: Callable[[Exception], None]) 
 
 
 def keep_process_to(place: Place) -> None:
-    """torch opens only the GPUs that it uses."""
+    """Does nothing, since torch opens only the GPUs that it uses."""
 
 
 @contextlib.contextmanager
@@ -98,7 +98,7 @@ class _Job:
 
 
 class _Recur(torch.autograd.Function):
-    """From the inputs to each direction's results, all flattened."""
+    """The autograd function from the inputs to each direction's results, all flattened."""
 
     @staticmethod
     def forward(context: Any, job: _Job, *tensors: Any) -> tuple[Any, ...]:
@@ -132,7 +132,7 @@ class _Recur(torch.autograd.Function):
 
 
 def _plain_gradients(call: Call, inputs: Inputs, d_results: tuple[Results, ...]) -> list[Any]:
-    """The same from the reference, since it is too late for the stock layer. They can be differentiated again."""
+    """The gradients from the reference, since it is too late for the stock layer. They can be differentiated again."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), keras.device(str(inputs.sequences.device)):
         # Views end the search, which would go on through the input to an earlier use of the same weights.
@@ -152,7 +152,7 @@ def _is_float(leaf: Any) -> bool:
 
 
 def _skeleton(nested: Any) -> Any:
-    """With None for each tensor: only torch may hold them."""
+    """The same nesting with None for each tensor: only torch may hold them."""
     return rebuild(nested, iter(lambda: None, True))
 
 
@@ -161,6 +161,6 @@ def _like_results(inputs: Inputs) -> tuple[Results, ...]:
 
 
 def _own_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """The layer's dtype policy decides, not a `torch.autocast` around the call."""
+    """Turns off a `torch.autocast` around the call, since the layer's dtype policy decides."""
     is_on = torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()

@@ -31,7 +31,7 @@ class Trial:
 
     recurrence: Recurrence
     options: str
-    """As JSON, for each direction: its class and the arguments that decide its path and speed."""
+    """Each direction's class and the arguments that decide its path and speed, as JSON."""
     features: int
     has_mask: bool
     rows: int
@@ -41,12 +41,12 @@ class Trial:
 
     @functools.cached_property
     def layer(self) -> str:
-        """The same for all batches, and for the same layer in another model or run."""
+        """The layer's key, which is the same for all batches, and for the same layer in another model or run."""
         return f"{self.options} on {self.features} features{', masked' if self.has_mask else ''}"
 
     @property
     def batch(self) -> str:
-        """The same for batches whose sizes have the same number of binary digits."""
+        """The batch's key, which is the same for batches whose sizes have the same number of binary digits."""
         sizes = self.rows.bit_length(), min(self.steps, MOST_STEPS).bit_length()
         return f"{'training' if self.trains else 'inference'} {sizes}{' under XLA' if self.jit else ''}"
 
@@ -60,7 +60,7 @@ class Trial:
 
 
 def options_of(layers: Sequence[Any], recurrence: Recurrence) -> str:
-    """Not their configs, which hold names and the script's own initializers."""
+    """The layers' options as JSON. Their configs won't do: those hold names and the script's own initializers."""
 
     def own(layer: Any) -> list[Any]:
         parts = (layer, _OF_THE_LAYER), (layer.cell, _OF_THE_CELL)
@@ -104,7 +104,10 @@ def _timed(one_pass: Callable[[], object], scope: StepScope | None) -> float:
 
 
 def _set_up(trial: Trial) -> tuple[Any, Any, Any]:
-    """Every step counts in the mask, which favours stock Keras: cuDNN takes such a mask, and a kernel skips nothing."""
+    """Builds a copy of the layer, its input and its mask.
+
+    Every step counts in the mask, which favours stock Keras: cuDNN takes such a mask, and a kernel skips nothing.
+    """
     fixed = {
         "kernel_initializer": "zeros",
         "recurrent_initializer": "zeros",

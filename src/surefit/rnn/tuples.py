@@ -5,7 +5,7 @@ from typing import Any
 
 
 def flatten(nested: Any) -> list[Any]:
-    """None is a leaf like any other."""
+    """Lists the leaves. None is a leaf like any other."""
     if not isinstance(nested, tuple):
         return [nested]
     leaves = []
@@ -31,6 +31,6 @@ def present(nested: Any) -> list[Any]:
 
 
 def filled(like: Any, leaves: Iterable[Any]) -> Any:
-    """The reverse of `present`."""
+    """Puts `leaves` where `like` has a leaf that isn't None: the reverse of `present`."""
     remaining = iter(leaves)
     return rebuild(like, (None if leaf is None else next(remaining) for leaf in flatten(like)))

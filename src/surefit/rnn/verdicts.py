@@ -21,7 +21,7 @@ class Verdict(NamedTuple):
     """The choice for one `Trial`."""
 
     layout: str | None
-    """Of the plan that it takes. None keeps the stock layer."""
+    """The layout of the plan that it takes. None keeps the stock layer."""
     remark: str = ""
     """What was measured, or why there is no kernel."""
     is_measured: bool = False
@@ -49,7 +49,7 @@ class _Record:
     """The choices of a run. A choice, once made, stands."""
 
     verdicts: dict[str, dict[str, Verdict]] = field(default_factory=dict)
-    """By a trial's layer, and then its batch."""
+    """The verdicts, by a trial's layer and then its batch."""
     uncached: list[str] = field(default_factory=list)
     """The trials for which the cache had nothing. What another run has put there since must not change this one."""
 
@@ -64,7 +64,7 @@ class Verdicts:
         self.is_in_a_job = peers is not None
         self._common = _Record()
         self._own = _Record()
-        """In a job, for the calls that this process makes alone."""
+        """The choices for the calls that this process makes alone in a job."""
 
     def save(self) -> dict[str, Any]:
         return dict(json.loads(json.dumps(vars(self._common))))
@@ -80,13 +80,13 @@ class Verdicts:
         return self._record().verdicts.get(trial.layer, {}).get(trial.batch)
 
     def similar(self, trial: Trial) -> Verdict | None:
-        """That for another batch of the same layer. Inference may follow training, but not the reverse."""
+        """The verdict for another batch of the same layer. Inference may follow training, but not the reverse."""
         records = (self._record().verdicts, self._common.verdicts)
         others = (pair for record in records for pair in record.get(trial.layer, {}).items())
         return next((verdict for batch, verdict in others if batch.startswith("training") or not trial.trains), None)
 
     def get(self, trial: Trial, place: Place, devices: Any, is_worth_timing: bool, is_usual: bool) -> Verdict | None:
-        """None leaves the choice open.
+        """Returns the trial's verdict, or None to leave the choice open.
 
         `is_usual` says that most batches of the call are like this one. Others, such as an epoch's last, follow those.
         """
@@ -103,7 +103,7 @@ class Verdicts:
         return verdict
 
     def settled(self, trial: Trial, place: Place, verdict: Verdict) -> Verdict:
-        """`verdict`, if its kernel is ready in every process."""
+        """Records and returns `verdict`, or one for the stock layer unless its kernel is ready in every process."""
         if known := self.known(trial):
             return known
         if verdict.layout is not None and self._is_shared():
@@ -117,7 +117,7 @@ class Verdicts:
         return verdict
 
     def kernels(self, trial: Trial, place: Place, verdict: Verdict) -> Kernels | str:
-        """Those that `verdict` names. On another machine than its own, it gets the default layout."""
+        """The kernels that `verdict` names. On another machine than its own, it gets the default layout."""
         plans = self._plans(trial, place)
         if isinstance(plans, str):
             return plans
@@ -171,7 +171,7 @@ class Verdicts:
 
 
 def _program_of(kernels: Kernels | str) -> str | None:
-    """Hosts whose GPUs differ in a limit get different plans, and XLA needs one program on all."""
+    """A digest of the kernels. GPUs that differ in a limit get different plans, and XLA needs one program on all."""
     if isinstance(kernels, str):
         return None
     return hashlib.sha256(f"{kernels.plan.source()} {getattr(kernels.plan, 'group', '')}".encode()).hexdigest()

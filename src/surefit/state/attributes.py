@@ -17,6 +17,8 @@ _MOST_BYTES_OF_DATA = 1 << 30
 
 
 class Attributes:
+    """Finds, saves and restores the attributes of one object that have changed since this was made."""
+
     def __init__(self, owner: Any, model: Any, followed: Callable[[Any], dict[str, Any]] = vars) -> None:
         self.owner = owner
         self._skipped = (owner, model)
@@ -59,7 +61,7 @@ class Attributes:
         return {"attributes": saved, "lost": sorted(lost)}
 
     def restore(self, saved: Tree) -> list[str]:
-        """Returns the names of what it couldn't restore."""
+        """Sets the saved attributes, and returns the names of those that it couldn't."""
         lost = set(saved["lost"])
         for name, encoded in saved["attributes"].items():
             self.changed.add(name)

@@ -21,7 +21,7 @@ def is_table(value: Any) -> bool:
 
 
 def of_table(table: Any) -> str:
-    """Any array, tensor, pandas table, HDF5 data set or sparse matrix."""
+    """A digest of any array, tensor, pandas table, HDF5 data set or sparse matrix."""
     shape = tuple(table.shape)
     if hasattr(table, "tocoo"):
         table = table.tocoo(copy=False)
@@ -44,7 +44,7 @@ def of_table(table: Any) -> str:
 
 
 def _has_field(table: Any, name: str) -> bool:
-    """Every torch tensor has the methods `indices` and `values`."""
+    """Whether `name` is data and no method. Every torch tensor has the methods `indices` and `values`."""
     if hasattr(type(table), name):
         return not callable(getattr(type(table), name))
     return name in getattr(table, "__dict__", ())

@@ -1,4 +1,4 @@
-"""What makes a call of `fit` the same call as in an earlier run."""
+"""Describes a call of `fit`, so that a rerun can tell whether it is the same call."""
 
 import warnings
 from typing import Any

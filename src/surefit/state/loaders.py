@@ -1,4 +1,4 @@
-"""torch's DataLoader. On the torch backend, a pass over one that indexes its data set can be read again."""
+"""Reads the state of torch's DataLoader. On torch, a pass over one that indexes its data set can be read again."""
 
 import sys
 from typing import Any

@@ -11,7 +11,7 @@ from surefit.state.values import Tree
 
 
 class Buffer:
-    """A tensor of a module, in the guise of a Keras variable."""
+    """A tensor of a module, with the interface of a Keras variable."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
@@ -26,7 +26,7 @@ class Buffer:
 
 
 def buffers(layers: list[Any]) -> list[Buffer]:
-    """Such as the statistics of a wrapped `torch.nn.BatchNorm1d`, and parameters that a layer has made for itself."""
+    """The tensors that Keras doesn't track, such as a wrapped BatchNorm1d's statistics and a layer's own parameters."""
     found = [tensor for module in modules(layers) for tensor in module.buffers(recurse=False)]
     found += [tensor for layer in layers for _, tensor in torch.nn.Module.named_parameters(layer, recurse=False)]
     return [Buffer(tensor) for tensor in {id(tensor): tensor for tensor in found}.values()]

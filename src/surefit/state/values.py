@@ -60,12 +60,12 @@ def is_variable(value: Any) -> bool:
 
 
 def is_torch(value: Any, kind: str) -> bool:
-    """`kind` is a name within torch, which this doesn't import."""
+    """Whether `value` is an instance of `kind`, a name within torch, which this doesn't import."""
     return keras.backend.backend() == "torch" and isinstance(value, operator.attrgetter(kind)(sys.modules["torch"]))
 
 
 def copy_to_host(tensor: Any) -> Any:
-    """A copy, since a later step takes over the memory that a view would show."""
+    """A NumPy copy of a tensor or variable. A later step takes over the memory that a view would show."""
     return np.array(tensor.numpy() if is_variable(tensor) else keras.ops.convert_to_numpy(tensor))
 
 
@@ -87,7 +87,7 @@ class Encoder:
         most_bytes: float = math.inf,
     ) -> None:
         self.is_whole = True
-        """False once a part was left out that may hold state."""
+        """Whether no part was left out that may hold state."""
         self.places: Places = {}
         self._first_places = first_places or {}
         self._way: list[Any] = []
@@ -96,7 +96,7 @@ class Encoder:
         self._bytes_left = most_bytes
 
     def encode(self, value: Any, key: Any = None) -> Any:
-        """`key` leads to `value` from what holds it."""
+        """Returns `value` as JSON and arrays. `key` leads to it from what holds it."""
         if type(value) in _SCALARS:
             return value
         if id(value) in self._enclosing:
@@ -184,6 +184,8 @@ class Encoder:
 
 
 class Print(NamedTuple):
+    """A summary of a value, to tell whether it has changed."""
+
     text: str
     """A tag and a digest, which tell a value from others."""
     is_whole: bool

@@ -17,6 +17,8 @@ from surefit.protocol.journal import Journal
 
 
 class LeadersBatches:
+    """Passes each batch through until the processes' differ, and from then on replaces it by rank 0's."""
+
     def __init__(self, model_name: str, group: Group, journal: Journal) -> None:
         self._model_name, self._group, self._journal = model_name, group, journal
         self._have_differed = False

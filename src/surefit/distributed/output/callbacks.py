@@ -1,4 +1,4 @@
-"""The stock callbacks that write files by other means than saving the model.
+"""Hooks the stock callbacks that write files by other means than saving the model.
 
 They run in every process, so that their state is the same in all. After the first, they write to a scratch folder.
 """

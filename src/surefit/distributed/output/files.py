@@ -1,4 +1,4 @@
-"""Who writes a file that several processes ask for, and who waits.
+"""Decides who writes a file that several processes ask for, and who waits.
 
 Rank 0 writes. A process that can't see that file at its own path looks for the one that the first process of its host
 wrote, and failing that writes its own. All hold the same model, so every copy is right.
@@ -19,12 +19,14 @@ from surefit.protocol.job import Member
 from surefit.protocol.journal import Journal
 
 Writer = Callable[[Any], object]
-"""Writes to the path that it is given."""
+"""A function that writes to the path that it is given."""
 
 _PATHS_REMEMBERED = 1024
 
 
 class Files:
+    """Does one process's part in each write, read and download that a job's processes make together."""
+
     def __init__(self, member: Member, turns: FileAccessOrder, journal: Journal) -> None:
         self.leads = member.leads
         self._member = member
@@ -45,7 +47,7 @@ class Files:
             self._scratch.cleanup()
 
     def write(self, path: Any, write: Writer, write_copy: Writer | None = None) -> None:
-        """When this returns, `path` holds the file for this process too. A copy is made under another name first."""
+        """Makes sure that `path` holds the file for this process too. A copy is made under another name first."""
         if self._turns.is_taken:
             write(path)
         elif self.leads:
@@ -71,7 +73,7 @@ class Files:
             return result
 
     def read(self, path: Any, read: Callable[[], Any]) -> Any:
-        """Not before the writers have come this far, so that a save that only they make has finished."""
+        """Calls `read` once the writers have come this far, so that a save that only they make has finished."""
         if self._turns.is_taken:
             return read()
         with self._turn_for(path) as (turn, where):
@@ -82,7 +84,7 @@ class Files:
                 return read()
 
     def fetch(self, request: str, download: Callable[[], str]) -> str:
-        """`download` returns a path. It unpacks an archive at each call, so it runs once for each disk."""
+        """Returns the path from `download`. That unpacks an archive at each call, so it runs once for each disk."""
         if self._turns.is_taken:
             return download()
         with self._turns.take(request) as turn:
@@ -162,7 +164,7 @@ class Files:
 
 
 def _write_aside(path: Path, write: Writer) -> None:
-    """Others may write or read the same path meanwhile, so each file appears whole. A save may make several."""
+    """Writes elsewhere and renames, since others may use the same path meanwhile. A save may make several files."""
     if not path.parent.is_dir():  # Keras makes the folder, or has the words for its absence
         write(str(path))
         return
@@ -182,7 +184,7 @@ def _locate(path: Any) -> str:
 
 
 def _stamp(path: str) -> list[int] | None:
-    """No copy has the same, since nothing can set a file's ctime."""
+    """A file's size and times. No copy has the same, since nothing can set a file's ctime."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # NFS answers `stat` from its cache, but not `open`
     except (OSError, ValueError):
@@ -200,7 +202,7 @@ def _describe(error: BaseException) -> Note:
 
 
 def _revive(described: Note, origin: str) -> BaseException:
-    """Of the nearest built-in class, so that the script's `except` takes the same branch in all processes."""
+    """Rebuilds an error as its nearest built-in class, so the script's `except` takes one branch in all processes."""
     try:
         error: BaseException = getattr(builtins, described["kind"])(described["text"])
     except TypeError:  # it wants more arguments, as the errors of encodings do

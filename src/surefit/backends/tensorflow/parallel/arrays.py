@@ -34,9 +34,9 @@ def _hook_arrays_as_dataset(original: Function) -> Function:
 
 
 def _untuned(dataset: Any) -> Any:
-    """Slicing arrays needs no tuning, and freeing an iterator often waits for tf.data's tuner to wake.
+    """Turns off tf.data's autotuning, which slicing arrays doesn't need.
 
-    That sleeps twice as long each time, so the wait can double an epoch's time.
+    Freeing an iterator often waits for the tuner, whose sleep doubles each time. That can double an epoch's time.
     """
     options = tf.data.Options()
     options.autotune.enabled = False
@@ -44,7 +44,7 @@ def _untuned(dataset: Any) -> Any:
 
 
 def _hook_validation_split(original: Function) -> Function:
-    """Keras splits empty stand-ins, and the arrays become views. It would cast or slice each into a copy."""
+    """Splits large arrays into views. Keras, which would cast or slice each into a copy, gets empty stand-ins."""
 
     def split(arrays: Any, validation_split: float) -> Any:
         leaves = [_as_view(leaf) for leaf in keras.tree.flatten(arrays)]
@@ -70,7 +70,7 @@ def _as_view(leaf: Any) -> Any:
 
 
 class _InFile:
-    """An HDF5 data set takes row numbers only in ascending order."""
+    """An HDF5 data set that takes row numbers in any order. h5py takes only ascending ones."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
@@ -83,7 +83,7 @@ class _InFile:
 
 
 def _large(leaves: list[Any]) -> dict[int, Any]:
-    """By position, the host's arrays of numbers, to be indexed by row numbers. Empty unless together they are large."""
+    """The host's numeric arrays by position, to be indexed by row numbers. Empty unless together they are large."""
     found = {position: indexed for position, leaf in enumerate(leaves) if (indexed := _indexed(leaf))}
     is_large = sum(size for _, size in found.values()) > _SMALL_BYTES
     return {position: rows for position, (rows, _) in found.items() if is_large}

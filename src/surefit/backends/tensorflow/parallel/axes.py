@@ -1,4 +1,4 @@
-"""For each operation that can treat an axis's positions apart, which axes those are.
+"""Says which axes each operation treats position by position.
 
 An operation is described as einsum would: a label for each axis of each operand and of the results. An axis passes
 through when its label is in the results. None labels an axis that the operation acts along, and stands for an operand
@@ -12,7 +12,7 @@ from surefit.backends.tensorflow.parallel.kinds import constant, rank, require
 
 Labels = Sequence[Hashable]
 Description = tuple[Sequence[Labels | None], Labels]
-"""Operands that are left off the end have no labels."""
+"""The labels of the operands and of the results. Operands that are left off the end have none."""
 
 DESCRIPTIONS: dict[str, Callable[[Any], Description]] = {}
 

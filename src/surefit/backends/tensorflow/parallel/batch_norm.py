@@ -11,7 +11,7 @@ from surefit.backends.tensorflow.parallel.pieces import Cut
 
 
 class Unsynchronized:
-    """The layer, for taking moments. A step has no replicas to synchronize with."""
+    """A BatchNormalization with `synchronized` off, since a step has no replicas to synchronize with."""
 
     synchronized = False
 
@@ -23,7 +23,7 @@ class Unsynchronized:
 
 
 def whole_moments(moments: Callable[..., Any], inputs: Cut, mask: Cut | None, dtype: Any, op_placer: OpPlacer) -> Any:
-    """`moments(inputs, mask)` is Keras's own."""
+    """Returns the whole batch's moments. `moments(inputs, mask)` is Keras's own, and runs on each piece."""
     parts = []
     for index, piece in enumerate(inputs.pieces):
         with op_placer.on(index):

@@ -15,7 +15,7 @@ with_attachments, replace_tensors = _ATTACHED.leaves, _ATTACHED.replace
 
 
 class HeldState(keras.StatelessScope):  # type: ignore[misc]
-    """Variables read as `values`, and writes to them and added losses are only noted."""
+    """A scope in which variables read as `values`, and writes to them and added losses are only recorded."""
 
     def __init__(self, values: list[tuple[Any, Any]]) -> None:
         super().__init__(values, collect_losses=True)
@@ -31,7 +31,7 @@ class HeldState(keras.StatelessScope):  # type: ignore[misc]
 
 
 def hook_function_call(original: Function) -> Function:
-    """A `tf.function` would keep a trace made under held state, and reuse it for real calls. So it is inlined."""
+    """Inlines a `tf.function` in a `HeldState`. It would keep that trace, and reuse it for real calls."""
 
     def call(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if isinstance(stateless_scope_now(), HeldState):
@@ -47,6 +47,8 @@ def is_dense(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class LayerCall:
+    """A layer, Keras's own `__call__`, and the arguments of one call."""
+
     layer: Any
     stock: Function
     arguments: tuple[Any, ...]
@@ -68,7 +70,7 @@ class LayerCall:
         return self.stock(self.layer, *self.arguments, **self.keywords)
 
     def on(self, pieces: dict[Any, Any], values: list[tuple[Any, Any]]) -> tuple[Any, HeldState]:
-        """The call with the operands that are in `pieces`, by reference, replaced."""
+        """Makes the call with the operands in `pieces`, by reference, replaced, and with variables read as `values`."""
         memo = dict(pieces)
 
         def replacement(tensor: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Which devices a model's steps run on."""
+"""Chooses the devices that a model's steps run on."""
 
 import functools
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from surefit.protocol.settings import Settings
 
 @dataclass(frozen=True)
 class Placement:
+    """The devices of a model's steps."""
+
     devices: tuple[str, ...]
     strategy: Any = None
     """The script's own MirroredStrategy."""
@@ -25,12 +27,14 @@ def is_handled(strategy: Any) -> bool:
 
 
 class Placer:
+    """Gives each model its `Placement`, and reports it."""
+
     def __init__(self, settings: Settings, journal: Journal) -> None:
         self._settings = settings
         self._journal = journal
 
     def place(self, model: Any) -> Placement | None:
-        """None leaves the model to the script's strategy and stock Keras."""
+        """Returns where the model runs, or None to leave it to the script's strategy and stock Keras."""
         strategy = keras_tensorflow.scripts_strategy(model)
         devices = tuple(strategy.extended.worker_devices) if strategy else self.own_devices
         warn_if_suspect("tensorflow", len(devices), self._settings, self._journal)
@@ -56,7 +60,7 @@ class Placer:
 
     @functools.cached_property
     def first_device(self) -> tuple[str]:
-        """Where stock Keras computes."""
+        """The device on which stock Keras computes."""
         return ((tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU"))[0].name,)
 
     def _announce(self, devices: tuple[str, ...]) -> None:

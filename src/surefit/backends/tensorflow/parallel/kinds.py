@@ -8,6 +8,8 @@ import tensorflow as tf
 
 
 class Plain(enum.Enum):
+    """The kinds of tensor that have no rows. Each says how it relates to the whole batch's tensor."""
+
     SAME = "equal to it"
     SEEDED = "drawn from the device's own seed, and without rows"
     EMPTY = "a list with nothing in it yet"
@@ -18,11 +20,11 @@ SAME, SEEDED, EMPTY = Plain
 
 @dataclass(frozen=True)
 class Rows:
-    """The piece's own part of it along `axis`. For a list, of each element."""
+    """A tensor that is the piece's part of the whole one along `axis`, or a list of such tensors."""
 
     axis: int
     per_row: int | str = 1
-    """Not 1 where a reshape has merged the rows with the axes after them. A name stands for an unknown number."""
+    """Entries a row: not 1 after a reshape has merged the rows with later axes. A name is an unknown number."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Count:
 
 @dataclass(frozen=True)
 class Mixed:
-    """Not known to be related in any way."""
+    """A tensor that isn't known to relate to the whole batch's in any way."""
 
     op_type: str
 
@@ -53,7 +55,7 @@ def require(condition: object) -> None:
 
 
 def constant(tensor: Any, partial: bool = False) -> Any:
-    """As Python numbers. With `partial`, elements that aren't known are None."""
+    """A tensor's static value as Python numbers. With `partial`, elements that aren't known are None."""
     value = tf.get_static_value(tensor, partial=partial)
     require(value is not None)
     return value.tolist() if hasattr(value, "tolist") else value

@@ -65,7 +65,7 @@ def _hook_write(original: Function) -> Function:
 
 
 def _hook_update(original: Function) -> Function:
-    """An optimizer keeps the strategy that it was made under, and would update once for each copy."""
+    """Updates only the first copy. An optimizer keeps the strategy that it was made under, and would update each."""
 
     def update(extended: Any, variable: Any, *arguments: Any, **keywords: Any) -> Any:
         if (written := _written.get()) is not None:
@@ -76,7 +76,7 @@ def _hook_update(original: Function) -> Function:
 
 
 def _hook_colocate(original: Function) -> Function:
-    """An optimizer that is built during a step gets mirrored variables, like the ones that it updates."""
+    """Gives an optimizer that is built during a step mirrored variables, like the ones that it updates."""
 
     @contextlib.contextmanager
     def in_its_scope(extended: Any, variable: Any) -> Iterator[None]:

@@ -13,6 +13,8 @@ _REPLICA = re.compile(r"surefit_replica_(\d+)_")
 
 
 class Role(enum.Enum):
+    """The kind of code that is being traced, outside a layer's call on a piece."""
+
     WHOLE = "the script's and Keras's code, which must see only whole batches"
     PLUMBING = "cutting and joining"
     BACKWARD = "a tape's gradient"
@@ -20,14 +22,16 @@ class Role(enum.Enum):
 
 @dataclass(eq=False)
 class _Replica:
+    """One device's call of a split layer."""
+
     layer: Any
 
 
 class OpPlacer:
-    """A device function of the step's graph."""
+    """The device function of a step's graph: places backward operations, and catches pieces that leak."""
 
     def __init__(self, graph: Any, devices: Sequence[str], on_leak: Callable[[Any], None]) -> None:
-        """`on_leak` gets a layer, one of whose pieces other code has used."""
+        """Calls `on_leak` with a layer when other code uses one of its pieces."""
         self.graph = graph
         self.devices = devices
         self.role: Role | _Replica = Role.WHOLE

@@ -12,11 +12,14 @@ import tensorflow as tf
 
 @dataclass(frozen=True)
 class Cut:
+    """A batch as one piece a device, and its number of rows."""
+
     rows: Any
     pieces: list[Any]
 
 
 def cut_rows(whole: Any, count: int) -> Cut:
+    """Cuts a batch by rows. A device with no row of its own repeats the last, since cuDNN refuses an empty batch."""
     # The proof knew no number of rows, so the layer must not see one now.
     rows = tf.compat.v1.placeholder_with_default(tf.shape(whole)[0], [])
     indices = tf.range(count + 1)
@@ -26,6 +29,7 @@ def cut_rows(whole: Any, count: int) -> Cut:
 
 
 def join(cut: Cut, static_rows: int | None) -> Any:
+    """Concatenates the pieces. Repeated rows are dropped, and so their gradients are zero."""
     producer = cut.pieces[0].op
     if producer.type in ("Softmax", "Sigmoid"):
         # Keras's losses look for these operations, to take the logits from them and not to clip.

@@ -22,16 +22,18 @@ _NEEDS_NO_VALUES = {"Shape", "Size", "Rank", "ZerosLike", "OnesLike"}
 
 @dataclass(frozen=True)
 class Verdict:
+    """How to split a layer call that is proven to treat rows apart."""
+
     sources: list[list[Any]]
-    """For each result and attachment, the operands that its rows come from. With none, it has no rows."""
+    """The operands that the rows of each result and attachment come from. With none, it has no rows."""
     captured: list[Any]
     """What the call took from the step's graph, other than its cut operands."""
     arithmetic: Counter[Any] | None
-    """Where the script's own code could see how many rows there are, what it computes when it can't."""
+    """What the call computes with an unknown number of rows, if the script's own code could see that number."""
 
 
 def probe(call: LayerCall) -> Verdict | str:
-    """How to split `call`, or why it must run whole."""
+    """Returns how to split `call`, or why it must run whole. It traces the call in a scratch graph that never runs."""
     if call.has_composite_operand():
         return "an input is sparse or ragged"
     try:
@@ -94,7 +96,7 @@ def _has_scripts_own_code(layer: Any) -> bool:
 
 
 def _arithmetic(graph: Any, operands: list[Any]) -> Counter[Any]:
-    """Each operation on the operands' values, with its constant factors. Those on their shapes are left out."""
+    """Counts the operations on the operands' values, with their constant factors. Those on shapes are left out."""
     reached, found = {operand.name for operand in operands}, Counter[Any]()
     for op in graph.get_operations():
         if op.type not in _NEEDS_NO_VALUES and any(operand.name in reached for operand in op.inputs):

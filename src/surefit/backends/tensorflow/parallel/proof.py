@@ -28,8 +28,10 @@ class EffectError(Exception):
 
 
 class Proof:
+    """The kind of every tensor in a graph, inferred from those of its inputs."""
+
     def __init__(self, graph: Any, given: Sequence[tuple[Any, Kind]]) -> None:
-        """Placeholders that aren't in `given` are the same on every device."""
+        """Infers the kinds. Placeholders that aren't in `given` are the same on every device."""
         self._graph = graph
         self._kinds = {tensor.name: kind for tensor, kind in given}
         self._origins = {tensor.name: frozenset([tensor.name]) for tensor, kind in given if kind != SAME}
@@ -75,7 +77,10 @@ class Proof:
             return mixed * len(op.outputs)
 
     def _gradient_keeps_rows(self, op: Any, kinds: list[Kind]) -> bool:
-        """`tf.custom_gradient` ends in an IdentityN of its results and operands. Its backward pass is any code."""
+        """Whether a `tf.custom_gradient`'s backward pass, which may be any code, treats rows apart.
+
+        `op` is the IdentityN of its results and operands, in which it ends.
+        """
         backward = tensorflow_graphs.custom_gradient(op)
         if backward is None:
             return True

@@ -60,7 +60,7 @@ def _count(kind: Kind) -> Count:
 
 
 def _shaped_by(kind: Kind) -> Rows:
-    """A tensor whose shape is of this kind."""
+    """The kind of a tensor whose shape is of this kind."""
     count = _count(kind)
     if count.index is None:
         raise UnprovenError
@@ -91,7 +91,7 @@ def _by_labels(op: Any, kinds: list[Kind]) -> Rows:
 
 
 def _reshape(op: Any, kinds: list[Kind]) -> Rows:
-    """With the rows first, each row is one stretch of memory, whatever the shape."""
+    """The rule for a reshape. With the rows first, each row is one stretch of memory, whatever the shape."""
     source = _rows(kinds[0])
     require(source.axis == 0)
     if kinds[1] != SAME:
@@ -106,7 +106,7 @@ def _reshape(op: Any, kinds: list[Kind]) -> Rows:
 
 
 def _dilation(op: Any, kinds: list[Kind]) -> Rows:
-    """A dilated convolution repeats the whole batch once for each offset, so a row is no longer one stretch."""
+    """The rule for a dilated convolution, which repeats the batch for each offset: a row is no longer one stretch."""
     plain, interleaved = Rows(0), Rows(0, f"{_INTERLEAVED} {constant(op.inputs[1])}")
     source, result = (plain, interleaved) if op.type == "SpaceToBatchND" else (interleaved, plain)
     require(kinds == [source, SAME, SAME])
@@ -130,7 +130,7 @@ def _elements_after_rows(tensor: Any) -> int:
 
 
 def _on_list(op: Any, kinds: list[Kind]) -> Kind:
-    """The lists in which a loop reads its inputs and collects its outputs. An element's shape is only a hint."""
+    """The rule for the lists in which a loop reads inputs and collects outputs. An element's shape is only a hint."""
     match op.type, kinds:
         case "TensorListReserve", [_, length] if length == SAME:
             return EMPTY
@@ -150,7 +150,7 @@ def _fill(op: Any, kinds: list[Kind]) -> Kind:
 
 
 def _random(op: Any, kinds: list[Kind]) -> Kind:
-    """With a fixed seed, every device would draw the same numbers for different rows."""
+    """The rule for a random draw. With a fixed seed, every device would draw the same numbers for different rows."""
     require(kinds[1] == SEEDED and all(kind in (SAME, SEEDED) for kind in kinds[2:]))
     require(op.type.endswith(("Uniform", "UniformV2", "Normal", "NormalV2")))  # others take arrays of parameters
     return _shaped_by(kinds[0])
@@ -172,7 +172,7 @@ def _transposed_convolution(op: Any, kinds: list[Kind]) -> Kind:
 
 
 def _picked(count: Count, positions: int | list[int]) -> Kind:
-    """The elements at `positions` of a shape."""
+    """The kind of the elements at `positions` of a shape."""
     require(count.index is not None)
     if isinstance(positions, int):
         return replace(count, index=None) if positions == count.index else SAME

@@ -34,7 +34,7 @@ _current: ContextVar["Splitter | None"] = ContextVar("surefit_splitter", default
 
 @dataclass
 class RetraceHints:
-    """What shows only later in a trace. A trace that adds to it is thrown away, and the next one takes heed."""
+    """Facts that show only late in a trace. A trace that adds one is thrown away, and the next one uses it."""
 
     whole: dict[Any, str] = field(default_factory=dict)
     """Layers that must run whole, and why."""
@@ -45,15 +45,17 @@ class RetraceHints:
         return len(self.whole) + len(self.differentiated)
 
     def note_leak(self, layer: Any) -> None:
-        """It leaves a tensor somewhere, as in an attribute, from which other code takes it."""
+        """Marks a layer that stores a tensor, as in an attribute, for other code to use."""
         self.whole[layer] = "other code uses a tensor that it stores"
 
     def note_link(self, layer: Any) -> None:
-        """Its other results may be computed from the one that is differentiated."""
+        """Marks a layer with a differentiated result, from which its other results may be computed."""
         self.whole.setdefault(layer, "a gradient is taken by one of its results")
 
 
 class Splitter:
+    """Runs each layer call of one trace on all devices, or whole if it can't be split."""
+
     def __init__(self, devices: Sequence[str], hints: RetraceHints) -> None:
         self.op_placer = OpPlacer(tf.compat.v1.get_default_graph(), devices, hints.note_leak)
         self.whole_layers: dict[Any, str] = {}
@@ -64,9 +66,9 @@ class Splitter:
         self._joined: dict[Any, tuple[Cut, Any]] = {}
         """The pieces behind a joined tensor, and the layer that made them. An unused join is pruned."""
         self._one_of_several: dict[Any, Any] = {}
-        """For each joined tensor that a layer returned with others, that layer."""
+        """The layer behind each joined tensor that was returned with others."""
         self._call: LayerCall | None = None
-        """The one that is being probed or split."""
+        """The call that is being probed or split."""
         self._cuts: dict[Any, Cut] = {}
         self._moments: Any = None
 
@@ -135,7 +137,7 @@ class Splitter:
             return replace_tensors(results[0], lambda piece: joined[piece.ref()])
 
     def _cut(self, whole: Any) -> Cut:
-        """A new cut isn't remembered, since a tape that needs it later may not be recording now."""
+        """The pieces of `whole`. A new cut isn't remembered, since a tape that needs it may not be recording yet."""
         return (
             self._joined[whole.ref()][0]
             if whole.ref() in self._joined
@@ -180,7 +182,7 @@ class Splitter:
 
 
 def _starting_value(variable: Any, earlier: list[HeldState]) -> Any:
-    """A device goes on from the seed that the one before it left, so that their random numbers differ."""
+    """A variable's value for the next device. A seed goes on from the last device's, so that their draws differ."""
     if earlier and keras_common.is_seed(variable):
         return tf.identity(earlier[-1].get_current_value(variable))
     return tf.identity(keras_tensorflow.stored_value(variable))
@@ -217,7 +219,7 @@ def _hook_moments(original: Function) -> Function:
 
 
 def _hook_watch(original: Function) -> Function:
-    """For a function whose second argument is what a derivative is taken with respect to."""
+    """Hooks a function whose second argument is what a derivative is taken with respect to."""
 
     def watch(first: Any, tensor: Any, *arguments: Any, **keywords: Any) -> Any:
         if splitter := _tracing_the_step():

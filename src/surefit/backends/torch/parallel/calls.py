@@ -22,7 +22,7 @@ def tensors_of(structure: Any) -> list[Tensor]:
 
 
 def replace_tensors(structure: Any, replacement: Callable[[Tensor], Tensor]) -> Any:
-    """A tensor that occurs twice is replaced once."""
+    """Returns `structure` with other tensors. A tensor that occurs twice is replaced once."""
     known: dict[int, Tensor] = {}
 
     def once(tensor: Tensor) -> Tensor:
@@ -35,6 +35,8 @@ def replace_tensors(structure: Any, replacement: Callable[[Tensor], Tensor]) -> 
 
 @dataclass(frozen=True)
 class LayerCall:
+    """A layer, Keras's own `__call__`, and the arguments of one call."""
+
     layer: Any
     stock: Function
     arguments: tuple[Any, ...]
@@ -53,14 +55,14 @@ class LayerCall:
 
     @cached_property
     def rows(self) -> int:
-        """Operands with this many are cut. A wrong guess costs only the proof, which holds for any first axis."""
+        """The batch size, by which operands are cut. A wrong guess costs only the proof, valid for any first axis."""
         return next((tensor.shape[0] for tensor in self.tensors if tensor.ndim and tensor.shape[0] > 1), 1)
 
     def row_axis(self, operand: Tensor) -> int | None:
         return 0 if operand.ndim and operand.shape[0] == self.rows else None
 
     def signature(self) -> tuple[Any, ...]:
-        """Calls with the same one start from the same proof."""
+        """A key for the call's plan: calls with the same key start from the same proof."""
         return (
             self.layer,
             *self.keywords,
@@ -76,7 +78,7 @@ class LayerCall:
         return LayerCall(self.layer, self.stock, *replace_tensors((self.arguments, self.keywords), replacement))
 
     def with_arrays_as_tensors(self) -> "LayerCall":
-        """The `*_on_batch` calls pass NumPy's on."""
+        """The same call with tensors in place of NumPy's arrays, which the `*_on_batch` calls pass on."""
         if not any(map(_is_numeric_array, self.leaves)):
             return self
         converted = keras.tree.map_structure(

@@ -18,13 +18,14 @@ _Map = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 def enter(tensor: Tensor, axis: int | None, window: Window) -> Tensor:
-    """`axis` is the one with the rows, if any."""
+    """Takes a whole tensor into a split call. `axis` is the one with the rows, if any."""
     if axis is None:
         return share([tensor], window.group)[0] if tensor.requires_grad else tensor
     return _cross(_each(window.of, axis), _each(window.gather, axis), [tensor])[0]
 
 
 def leave(tensor: Tensor, axis: int | None, window: Window) -> Tensor:
+    """Takes a tensor out of a split call, and makes it whole."""
     if axis is None:
         is_first = window.group.rank == 0
         first_term = _each(lambda gradient: gradient if is_first else torch.zeros_like(gradient))
@@ -33,12 +34,12 @@ def leave(tensor: Tensor, axis: int | None, window: Window) -> Tensor:
 
 
 def share(tensors: Sequence[Tensor], group: Group) -> Sequence[Tensor]:
-    """`enter` for many tensors without rows, whose gradients are added up in one collective."""
+    """Does `enter` for many tensors without rows, whose gradients are added up in one collective."""
     return _cross(list, group.add_up, tensors)
 
 
 def share_overlapping(tensors: Sequence[Tensor], group: Group) -> Sequence[Tensor]:
-    """The same, but the sum starts as soon as its terms are there, and the backward pass goes on meanwhile."""
+    """Does `share`, but the sum starts as soon as its terms are there, and the backward pass goes on meanwhile."""
     pending: list[Any] = []
 
     def finish(sums: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -63,13 +64,13 @@ def _cross(forward: _Map, backward: _Map, tensors: Sequence[Tensor]) -> Sequence
 
 
 def _for_those_present(function: _Map, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """An unused weight keeps a gradient of None, as on one device."""
+    """Maps the gradients that aren't None. An unused weight keeps a gradient of None, as on one device."""
     results = iter(function([gradient for gradient in gradients if gradient is not None]))
     return [None if gradient is None else next(results) for gradient in gradients]
 
 
 def _cross_back(forward: _Map, backward: _Map, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-    """A vectorised Jacobian passes a stack of gradients as one, which no collective takes."""
+    """Maps gradients. A vectorised Jacobian passes a stack of them as one, which no collective takes: it is undone."""
     stacks = [torch_internals.unbatched(gradient) for gradient in gradients]
     count = max((len(stack) for stack in stacks if stack is not None), default=0)
     if not count:
@@ -80,7 +81,7 @@ def _cross_back(forward: _Map, backward: _Map, gradients: Sequence[Tensor]) -> S
 
 
 class _Crossing(torch.autograd.Function):
-    """Two linear maps, of which each is the other's derivative."""
+    """A linear map whose derivative is a second one, and the reverse."""
 
     @staticmethod
     def forward(context: Any, forward: _Map, backward: _Map, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -95,6 +96,8 @@ class _Crossing(torch.autograd.Function):
 
 
 class _StartSum(torch.autograd.Function):
+    """The identity, whose backward pass starts an all-reduce and doesn't wait for it."""
+
     @staticmethod
     def forward(context: Any, group: Group, pending: list[Any], *tensors: Tensor) -> tuple[Tensor, ...]:
         context.group, context.pending = group, pending

@@ -1,4 +1,4 @@
-"""A window's random numbers. Every process draws the whole batch's and keeps its rows, so they are one device's."""
+"""Draws a window's random numbers. Each process draws the whole batch's and keeps its rows, to match one device."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from surefit.backends.torch.parallel.window import Window
 from surefit.compat import torch_internals
 
 MOST_WHOLE_NUMBERS = 1 << 24
-"""In one draw. Beyond it, the whole batch's would cost the time and memory that splitting is meant to save."""
+"""The largest whole-batch draw. A larger one would cost the time and memory that splitting is meant to save."""
 
 
 def draw(
@@ -54,7 +54,7 @@ def _default_generator(device: torch.device) -> torch.Generator:
 
 
 def _with_own_seed(generator: torch.Generator, rank: int, run: Callable[[], Any]) -> Any:
-    """The generator is left in the same state in every process."""
+    """Calls `run` with another seed in each process, and leaves the generator in the same state in all."""
     seed = int(torch.randint(1 << 62, (), generator=generator, device=generator.device))
     state = generator.get_state()
     try:

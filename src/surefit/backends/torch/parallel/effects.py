@@ -1,4 +1,4 @@
-"""What a call changes besides giving its result, kept so that the call can be taken back."""
+"""Records a call's side effects, so that the call can be rolled back."""
 
 import collections
 import random
@@ -18,7 +18,7 @@ _LIBRARIES = {"keras", "torch", "tensorflow", "numpy", "surefit", *sys.stdlib_mo
 
 
 class Effects:
-    """It covers the global random generators, `tensors`, and whatever the attributes of `layers` lead to."""
+    """A snapshot of the global random generators, `tensors`, and whatever the attributes of `layers` lead to."""
 
     def __init__(self, layers: Iterable[Any], tensors: Iterable[Tensor] = ()) -> None:
         on_gpu = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]

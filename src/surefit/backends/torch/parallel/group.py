@@ -20,12 +20,14 @@ _FOR_EVER = datetime.timedelta(days=7)  # the watchdog ends a wait, and can say 
 
 
 class Group:
+    """A gloo or NCCL process group of all the job's processes."""
+
     def __init__(self, engine: Any, device: torch.device) -> None:
         self._engine, self.device = engine, device
         self.rank: int = engine.rank()
         self.size: int = engine.size()
         self.collectives = 0
-        """How many have been started, which is the same in all processes that are at the same point."""
+        """The number of collectives started, which is the same in all processes that are at the same point."""
 
     @classmethod
     def connect(cls, store: Any, member: Member, device: torch.device, own_address: str) -> "Group":
@@ -67,7 +69,7 @@ class Group:
             tensor.data.copy_(copy)
 
     def agrees_on(self, value: object) -> bool:
-        """Whether it has the same `repr` in all processes."""
+        """Whether `value` has the same `repr` in all processes."""
         number = zlib.crc32(repr(value).encode())
         return set(self.gather(torch.tensor([number])).tolist()) == {number}
 
@@ -82,5 +84,5 @@ class Group:
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
-    """The engines don't know every dtype."""
+    """A view of the tensor's bytes, since gloo and NCCL don't know every dtype."""
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)

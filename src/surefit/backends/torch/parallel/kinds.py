@@ -7,7 +7,7 @@ from surefit.backends.torch.parallel.trace import Seen
 
 
 class UnprovenError(Exception):
-    """The argument, if any, says why."""
+    """A call can't be proven to treat rows apart. The argument, if any, says why."""
 
 
 def require(condition: object, *why: str) -> None:
@@ -17,13 +17,13 @@ def require(condition: object, *why: str) -> None:
 
 @dataclass(frozen=True)
 class Kind:
-    """Without an axis, the tensor is the same whichever rows the call gets."""
+    """A tensor's shape and the axis of its rows. Without an axis, it is the same whichever rows the call gets."""
 
     shape: tuple[int, ...]
-    """In the smaller trace."""
+    """The shape in the smaller trace."""
     axis: int | None = None
     per_row: int = 0
-    """Above 1 where a reshape has merged the rows with the axes after them."""
+    """Entries a row: above 1 where a reshape has merged the rows with the axes after them."""
 
     @property
     def from_end(self) -> int | None:
@@ -36,11 +36,13 @@ class Varies:
 
 @dataclass(frozen=True)
 class Sizes:
+    """The numbers of rows in a call's two traces."""
+
     small: int
     large: int
 
     def pair(self, small: Any, large: Any) -> Any:
-        """One value from its two sightings. A tensor becomes a `Kind`."""
+        """Merges a value from the two traces into one. A tensor becomes a `Kind`."""
         if isinstance(small, list):
             require(isinstance(large, list) and len(small) == len(large))
             return list(map(self.pair, small, large))

@@ -14,17 +14,23 @@ _Edge = tuple[Any, int]
 
 
 class Links:
+    """Finds the results of a call from which its other results are computed, such as a Grad-CAM model's features.
+
+    The caller may take a gradient by one. So the way to the others must lead through the gathered tensor, and the layer
+    that makes it exposes it: it is gathered there, and cut again.
+    """
+
     def __init__(self) -> None:
         self._makers: dict[_Edge, tuple[set[int], int] | None] = {}
 
     def note(self, operands: Sequence[Tensor], results: Sequence[Tensor], exposed: set[int]) -> None:
-        """For each inner call as it ends. It can't expose what it was given, or has itself computed on."""
+        """Records an inner call as it ends. It can't expose what it was given, or has itself computed on."""
         used = {*map(_edge, operands), *_feeding(results)}
         for position, edge in enumerate(map(_edge, results)):
             self._makers.setdefault(edge, None if edge in used else (exposed, position))
 
     def expose(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> int:
-        """For the outermost call. It counts the links, and adds those that it can to their makers' `exposed`."""
+        """Counts the links of the outermost call, and adds those that it can to their makers' `exposed`."""
         makers, self._makers = self._makers, {}  # the graph would keep the trace's tensors alive
         links = _feeding(results) - {*map(_edge, operands)}
         for exposed, position in filter(None, map(makers.get, links)):

@@ -12,18 +12,18 @@ from torch.overrides import TorchFunctionMode
 from surefit.compat import torch_internals
 
 READS = ("numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "__reduce_ex__")
-"""They take values out of torch, without an operation."""
+"""The methods that take values out of torch without an operation."""
 _ON_GRADIENTS = ("register_hook", "retain_grad", "backward", "grad")
 _UNSEEN_BY_DISPATCH = {*READS, *_ON_GRADIENTS, "__set__"}
 _COPIES = ("clone", "detach", "alias")
-"""Whether these run depends on strides, and they can't mix rows."""
+"""The operations that are ignored: whether they run depends on strides, and they can't mix rows."""
 _SYNONYMS = {"_unsafe_view": "view", "lift_fresh_copy": "lift_fresh"}
 
 OnOperation = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Observer:
-    """`on_operation` runs the operation, and `on_event` hears of what isn't one."""
+    """Intercepts torch's operations. `on_operation` runs each, and `on_event` hears of calls that aren't one."""
 
     def __init__(self, on_operation: OnOperation, on_event: Callable[[str, list[Tensor]], object]) -> None:
         self.on_operation, self.on_event = on_operation, on_event
@@ -33,7 +33,7 @@ class Observer:
 
     @contextlib.contextmanager
     def switched(self, on: bool) -> Iterator[None]:
-        """While it is off, its modes leave torch's stacks if they can, since they slow every operation."""
+        """Turns observing on or off. While off, the modes leave torch's stacks if they can, as they are slow."""
         before = self.is_on, self._is_stacked
         with contextlib.ExitStack() as stack:
             if on and not self._is_stacked:
@@ -50,7 +50,7 @@ class Observer:
                 self.is_on, self._is_stacked = before
 
     def unobserved(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """For the callbacks, which may use torch themselves."""
+        """Calls `function` with observing off, as the callbacks may use torch themselves."""
         was_on, self.is_on = self.is_on, False
         try:
             return function(*arguments)
@@ -59,6 +59,8 @@ class Observer:
 
 
 class _Functions(TorchFunctionMode):
+    """The mode that catches the calls that the dispatcher never sees."""
+
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
 
@@ -81,7 +83,7 @@ class _Operations(torch_internals.DispatchMode):
 
 @functools.cache
 def name_of(operation: Any) -> str | None:
-    """Without the mark of working in place. None for a mere copy."""
+    """An operation's name, without the mark of working in place. None for a mere copy."""
     name = str(operation.overloadpacket.__name__)
     if operation.namespace != "aten":
         return f"{operation.namespace}::{name}"
@@ -90,7 +92,7 @@ def name_of(operation: Any) -> str | None:
 
 
 def outline(operation: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
-    """All that a proof depends on. Of a number that is computed with, such as a rate, it is whether that is zero."""
+    """All of an operation that a proof depends on. Of a factor, such as a rate, that is only whether it is zero."""
     name, given = name_of(operation), torch_internals.by_name(operation, arguments, keywords)
     if name == "lift_fresh" and arguments[0].ndim == 0:
         return name, bool(arguments[0])

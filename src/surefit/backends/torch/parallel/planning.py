@@ -22,6 +22,8 @@ _MOST_WINDOWS_TRACED = 8  # the whole batch of a large job wouldn't fit on one d
 
 @dataclass
 class Plan:
+    """How one layer call is split: a tree of its layers, and this process's rows."""
+
     root: Stage
     window: Window
     written: list[Tensor] = field(default_factory=list)
@@ -42,7 +44,7 @@ class Plan:
 
 
 def plan_call(call: LayerCall, group: Group, unsteady: Collection[Any]) -> Plan:
-    """Every process traces the same rows, and so should come to the same plan."""
+    """Decides how a call is split. Every process traces the same rows, and so should come to the same plan."""
     plan = _for_windows_of(math.ceil(call.rows / group.size), call, group, unsteady)
     if plan.cost and plan.window.size == 1 and call.rows > 2:  # an axis of one can be squeezed away, or take a shortcut
         plan = min(plan, _for_windows_of(2, call, group, unsteady), key=lambda one: one.cost)

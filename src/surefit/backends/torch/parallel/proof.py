@@ -1,4 +1,4 @@
-"""From two traces of a call, on a window's rows and on more, to a plan for splitting it.
+"""Plans how to split a layer call, from two traces of it: on a window's rows, and on more.
 
 The traces must run the same operations, and each must treat rows apart. Comparing results on sample data would miss a
 layer that mixes rows only now and then, as one that clips by the batch's norm.
@@ -26,6 +26,8 @@ _REFUSED = {
 
 @dataclass(frozen=True)
 class Draw:
+    """A random operation whose result has rows along `axis`."""
+
     axis: int
     operands: tuple[str, ...]
     """The parameters whose tensors have rows."""
@@ -33,6 +35,8 @@ class Draw:
 
 @dataclass(frozen=True)
 class Expected:
+    """A proven operation, which a later call must repeat."""
+
     outline: Hashable
     draw: Draw | None = None
 
@@ -43,7 +47,7 @@ class Stage:
 
     layer: Any
     how: Literal["trusted", "watched", "opaque", "whole"]
-    """A watched layer's operations are compared with the proven ones at each call."""
+    """How the layer runs. A watched layer's operations are compared with the proven ones at each call."""
     operands: list[Kind] = field(default_factory=list)
     results: list[Kind] = field(default_factory=list)
     events: "list[Expected | Stage]" = field(default_factory=list)
@@ -85,11 +89,13 @@ def _reason(error: UnprovenError) -> str:
 
 
 class _Proof:
+    """Compares the two traces, layer by layer."""
+
     def __init__(self, sizes: Sizes, faults: dict[Any, str]) -> None:
         self._sizes, self._faults = sizes, faults
 
     def stage(self, small: Visit, large: Visit) -> Stage:
-        """A layer that can't be split runs whole. The error is for one that can't even do that within its caller."""
+        """Plans one layer. One that can't be split runs whole; it raises if its caller can't allow even that."""
         require(small.layer is large.layer)
         name = small.layer.name
         operands = self._tensors(small.operands, large.operands, f"what it passes to {name} can't be joined by rows")

@@ -1,4 +1,4 @@
-"""For each of torch's operations, when each row of its results follows from the same row of its operands.
+"""Says for each of torch's operations when each row of its results follows from the same row of its operands.
 
 The shapes already say where the rows are. A rule has only to exclude what mixes rows and keeps the shape, such as a
 softmax along them. An operation without a rule counts as mixing rows.
@@ -21,7 +21,7 @@ DRAWS = {
     *("bernoulli", "exponential", "native_dropout", "normal", "uniform"),
     *("rand", "rand_like", "randint", "randint_like", "randn", "randn_like"),
 }
-"""These use up the same random numbers whatever their operands hold, so each process can draw the whole batch's."""
+"""The random operations that use the same numbers whatever their operands hold, so each process can draw all."""
 _FILLS = {"empty", "empty_strided", "empty_permuted", "full", "ones", "zeros"}
 _NEW_FILLS = {f"new_{name}" for name in _FILLS}
 _SIZES = {"size", "shape", "stride", "repeats", "N"}
@@ -53,7 +53,7 @@ def _unknown(arguments: Arguments, result: Kind) -> None:
 
 
 def _as_shapes_say(arguments: Arguments, result: Kind) -> None:
-    """It only moves axes, or what it sums over is missing from its result."""
+    """The rule for an operation that only moves axes, or whose result lacks the axes that it sums over."""
 
 
 def _elementwise(arguments: Arguments, result: Kind) -> None:
@@ -70,7 +70,7 @@ def _reshape(arguments: Arguments, result: Kind) -> None:
 
 
 def _along_dim(arguments: Arguments, result: Kind) -> None:
-    """No axis means all of them."""
+    """The rule for an operation along given axes. No axis means all of them."""
     given = arguments.get("dim", arguments.get("dims"))
     first, *others = with_rows(list(arguments.values()))
     require(given not in (None, []) and all(kind.axis == first.axis for kind in others))
@@ -78,7 +78,7 @@ def _along_dim(arguments: Arguments, result: Kind) -> None:
 
 
 def _all_along_dim(arguments: Arguments, result: Kind) -> None:
-    """A tensor without rows would be paired with them by position."""
+    """As `_along_dim`, but every tensor must have rows. One without would be paired with them by position."""
     require(all(leaf.axis is not None for leaf in flatten(list(arguments.values())) if isinstance(leaf, Kind)))
     _along_dim(arguments, result)
 
@@ -121,7 +121,7 @@ def _on_last_axes(count: int | Callable[[Arguments], int]) -> Rule:
 
 
 def _on_first_axis(*batched: str) -> Rule:
-    """Its other operands are weights."""
+    """The rule for an operation whose `batched` operands have the rows first, and whose others are weights."""
 
     def rule(arguments: Arguments, result: Kind) -> None:
         require(result.axis == 0 and all(arguments[name].axis == 0 for name in batched))

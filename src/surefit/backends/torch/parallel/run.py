@@ -30,11 +30,15 @@ class DeviationError(BaseException):
 
 @dataclass
 class _Place:
+    """How far a layer has got through its proven events."""
+
     stage: Stage
     remaining: Iterator[Expected | Stage]
 
 
 class Run:
+    """One execution of a plan, which checks that each layer does what was proven."""
+
     def __init__(
         self,
         window: Window,
@@ -46,7 +50,7 @@ class Run:
         self._run_whole, self._on_own_numbers = run_whole, on_own_numbers
         self._observer = Observer(self._on_operation, lambda name, _: self._expect(name))
         self._wholes: dict[int, tuple[Tensor, list[int], Tensor]] = {}
-        """By the identity of a window that was cut from a whole tensor: the window, its version, and that tensor."""
+        """Each window that was cut from a whole tensor, with its version and that tensor, by the window's `id`."""
 
     def carry_out(self, stage: Stage, call: LayerCall) -> Any:
         window = self._window
@@ -63,7 +67,7 @@ class Run:
         return piece
 
     def _leave(self, piece: Tensor, axis: int | None) -> Tensor:
-        """One that came in goes out as the same tensor, so that the caller can take a gradient by it."""
+        """Gathers a result. An operand goes out as the tensor that came in, so the caller can take a gradient by it."""
         if (known := self._wholes.get(id(piece))) and known[1] == torch_internals.versions([piece]):
             return known[2]
         return crossings.leave(piece, axis, self._window)
@@ -122,7 +126,7 @@ class Run:
         return replace_tensors(results, lambda result: crossings.enter(result, axes[id(result)], window))
 
     def _axes(self, structure: Any, kinds: list[Kind], stage: Stage, are_whole: bool = False) -> dict[int, int | None]:
-        """Where each tensor has its rows, by its identity. Its shape must be the proven one."""
+        """The axis of each tensor's rows, by its `id`. Its shape must be the proven one."""
         tensors = tensors_of(structure)
         shapes = [
             self._window.whole_shape(kind.shape, kind.axis) if are_whole and kind.axis is not None else [*kind.shape]

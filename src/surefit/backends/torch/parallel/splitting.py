@@ -33,7 +33,7 @@ _MOST_PLANS = 1024
 
 
 class Splitter:
-    """For one of a model's step functions."""
+    """Plans and runs the layer calls of one of a model's step functions."""
 
     def __init__(self, model: Any, group: Group, journal: Journal, have_all_failed: Callable[[int], bool]) -> None:
         self._model, self._group, self._journal = model, group, journal
@@ -107,7 +107,11 @@ class Splitter:
         return run.carry_out(plan.root, call)
 
     def _whole(self, call: LayerCall, gives_turns: bool = True) -> Any:
-        """Keras's own layers call theirs in loops, or on parts of their work, where gathering would cost most."""
+        """Runs a call on the whole batch.
+
+        The calls within Keras's own layers aren't split: they come in loops, or on parts of the work, where gathering
+        would cost most.
+        """
         layer = call.layer
         self.ran_whole[layer] = None
         is_a_block = isinstance(layer, keras.Model) or not (

@@ -11,7 +11,7 @@ _RUN_OTHER_CODE = (keras.layers.Lambda, keras.layers.TorchModuleWrapper)
 
 
 def is_stock(layer: Any) -> bool:
-    """The layers inside it are judged by themselves."""
+    """Whether a layer runs only Keras's code, and so the same for the same shapes. Layers inside it don't count."""
     parts = [type(layer), *(layer.operations if isinstance(layer, keras.Function) else ())]
     if not isinstance(layer, keras.Model):  # a model's functions are its steps
         parts += [value for value in vars(layer).values() if callable(value)]
@@ -26,7 +26,7 @@ def is_stock(layer: Any) -> bool:
 
 
 def is_known_recurrence(layer: Any) -> bool:
-    """It treats rows apart, but may do so in a kernel, into which a proof can't see."""
+    """Whether this is a stock RNN. It treats rows apart, but may do so in a kernel, into which a proof can't see."""
     return isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional) and all(
         is_stock(one) and not getattr(one, "stateful", False) and one.activity_regularizer is None
         for one in keras_common.all_layers(layer)

@@ -1,4 +1,4 @@
-"""Runs a call on its first rows, notes what each layer in it does, and takes all of it back."""
+"""Runs a call on its first rows, records what each layer in it does, and rolls all of it back."""
 
 import contextlib
 import gc
@@ -24,7 +24,7 @@ _CHECKPOINTED = "it runs under activation checkpointing"
 
 
 class UnbuiltError(BaseException):
-    """Building can't be taken back. Like every signal through a layer's code, it must pass its `except Exception`."""
+    """A traced layer isn't built, and building can't be rolled back. This must pass a layer's `except Exception`."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,13 @@ class Seen:
     shape: tuple[int, ...]
     dtype: torch.dtype
     origin: Hashable = None
-    """Tells apart the tensors that no operation of the trace made."""
+    """The identity of a tensor that no operation of the trace made."""
 
 
 @dataclass(frozen=True)
 class Operation:
+    """One operation in a trace."""
+
     name: str
     arguments: dict[str, Any]
     results: list[Any]
@@ -48,6 +50,8 @@ class Operation:
 
 @dataclass
 class Visit:
+    """One layer call in a trace, with the operations and calls within it."""
+
     layer: Any
     operands: list[Any]
     events: "list[Operation | Visit]" = field(default_factory=list)
@@ -62,6 +66,8 @@ class Visit:
 
 @dataclass
 class Trace:
+    """The record of one call on some of its rows."""
+
     root: Visit
     written: list[Tensor]
     """The tensors from outside that it changes."""
@@ -72,7 +78,7 @@ class Trace:
     values: dict[Any, list[str]]
     """The plain values that each of the script's own layers keeps."""
     links: int
-    """From how many of its results another is computed."""
+    """The number of its results from which another is computed."""
 
 
 def trace(call: LayerCall, rows: int, opaque_rows: int) -> Trace:
@@ -91,7 +97,7 @@ def trace(call: LayerCall, rows: int, opaque_rows: int) -> Trace:
 
 @contextlib.contextmanager
 def _collecting_afterwards() -> Iterator[None]:
-    """All that is made meanwhile stays in the youngest generation. Collecting every one would take a second."""
+    """Defers garbage collection, so that all new objects stay in the youngest generation: a full one takes a second."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:
@@ -103,7 +109,7 @@ def _collecting_afterwards() -> Iterator[None]:
 
 
 def _dropped(tensor: Tensor) -> None:
-    """A trace has no backward pass, and so needs no memory for one."""
+    """Saves nothing for the backward pass, since a trace has none."""
 
 
 def _missed(nothing: None) -> Tensor:
@@ -111,6 +117,8 @@ def _missed(nothing: None) -> Tensor:
 
 
 class _Recorder:
+    """Handles the layer calls and operations of a trace, and records them."""
+
     def __init__(self, effects: Effects, rows: int, opaque_rows: int) -> None:
         self._effects, self._rows, self._opaque_rows = effects, rows, opaque_rows
         self._observer = Observer(self._on_operation, self._on_event)
@@ -122,7 +130,7 @@ class _Recorder:
         self._links = Links()
 
     def record(self, call: LayerCall) -> int:
-        """The number of links among its results."""
+        """Runs the call, and returns the number of links among its results."""
         self._given = {id(holder[name]) for holder, name in keras_torch.weight_slots(call.layer)}
 
         def first_rows(operand: Tensor) -> Tensor:
@@ -171,7 +179,7 @@ class _Recorder:
             self._visit = parent
 
     def _run_opaque(self, call: LayerCall) -> Any:
-        """Only on the rows that it will really get, since its kernel is chosen and reported for those."""
+        """Runs an RNN only on the rows that it will really get, since its kernel is chosen and reported for those."""
         for variable in call.layer.non_trainable_variables:
             if keras_common.is_seed(variable):
                 self._effects.keep(variable.value)
@@ -236,12 +244,12 @@ class _Recorder:
         return results
 
     def _check_saving(self) -> None:
-        """Checkpointed code runs again in the backward pass, outside the split call."""
+        """Rules out checkpointed code, which runs again in the backward pass, outside the split call."""
         if torch_internals.saved_tensors_packer() is not _dropped:
             self._visit.fault = _CHECKPOINTED
 
     def _check_gradient_path(self, tensor: Tensor) -> None:
-        """Only the operands' and the weights' gradients are added up over the processes."""
+        """Rules out trainable tensors besides operands and weights: only their gradients are summed over processes."""
         if tensor.requires_grad and torch.is_grad_enabled() and id(tensor) not in self._given:
             is_known = self._is_new(tensor) or id(torch_internals.base_of(tensor)) in self._given
             if not is_known:

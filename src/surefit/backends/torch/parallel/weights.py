@@ -1,4 +1,4 @@
-"""Within a split call a layer's weights are stand-ins, whose gradients are added up over the processes.
+"""Replaces a layer's weights within a split call by stand-ins, whose gradients are added up over the processes.
 
 What a weight gets from outside the call, as from its regularizer, is whole already and must stay out of that sum.
 """
@@ -18,6 +18,8 @@ BUCKET_BYTES = 25 << 20
 
 
 class Weights:
+    """The weights of a layer and of those inside it."""
+
     def __init__(self, layer: Any) -> None:
         self._slots = keras_torch.weight_slots(layer)
         self._own: list[Tensor] = []
@@ -39,7 +41,7 @@ class Weights:
             yield
 
     def unshared(self) -> contextlib.AbstractContextManager[None]:
-        """Within `shared`, for a layer that runs whole."""
+        """Puts the real weights back within `shared`, for a layer that runs whole."""
         return self._holding(self._own)
 
     def _read(self) -> list[Tensor]:

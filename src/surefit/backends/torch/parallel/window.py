@@ -10,15 +10,16 @@ from surefit.backends.torch.parallel.group import Group
 
 @dataclass(frozen=True)
 class Window:
-    """All windows have one size, so that every process runs the same operations.
+    """The rows of a batch that one process computes.
 
-    The last ones therefore begin early, with rows that belong to another process. Their results are dropped, and their
-    gradients are zero. A tensor may have several entries a row along its axis, as after a reshape.
+    All windows have one size, so that every process runs the same operations. The last ones therefore begin early, with
+    rows that belong to another process. Their results are dropped, and their gradients are zero. A tensor may have
+    several entries a row along its axis, as after a reshape.
     """
 
     group: Group
     rows: int
-    """Of the whole batch."""
+    """The rows of the whole batch."""
     size: int
 
     @property
@@ -34,7 +35,7 @@ class Window:
         return whole.narrow(axis, self.start * per_row, self.size * per_row)
 
     def without_repeats(self, whole: Tensor, axis: int) -> Tensor:
-        """With zeros in their place."""
+        """The window of `whole`, with zeros in place of another process's rows."""
         piece = self.of(whole, axis)
         if self.repeats:
             piece = piece.clone()
@@ -52,6 +53,6 @@ class Window:
         return [size * self.rows // self.size if index == axis else size for index, size in enumerate(shape)]
 
     def empty_whole(self, piece: Tensor, axis: int) -> Tensor:
-        """It is laid out in memory as the piece is, since that decides which element gets which random number."""
+        """An empty whole tensor in the piece's memory layout, which decides which element gets which random number."""
         order = sorted(range(piece.ndim), key=lambda index: -piece.stride()[index])
         return torch.empty_permuted(self.whole_shape(piece.shape, axis), order, dtype=piece.dtype, device=piece.device)
