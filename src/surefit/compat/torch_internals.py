@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import datetime
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -30,6 +31,7 @@ NAMES = (
 _overrides: Any = torch.overrides
 _dispatch: Any = _python_dispatch
 _urgencies = itertools.count(1 << 62)
+_distributed: Any = torch.distributed
 
 
 def native_library() -> ctypes.CDLL:
@@ -120,3 +122,23 @@ def written_parameters(operation: Any) -> list[str]:
     names = [one.name for one in operation._schema.arguments if one.alias_info and one.alias_info.is_write]
     # Batch normalisation doesn't declare that it updates its statistics.
     return names + [name for name in ("running_mean", "running_var") if name in _defaults(operation)]
+
+
+def gloo(store: Any, rank: int, size: int, timeout: datetime.timedelta, address: str | None) -> Any:
+    """Makes a gloo group that isn't the default one. Without an `address` to listen at, gloo chooses."""
+    engine = _distributed.ProcessGroupGloo
+    if address is None:
+        return engine(store, rank, size, timeout)
+    options = engine._Options()
+    options._timeout, options._devices = timeout, [engine.create_device(hostname=address)]
+    return engine(store, rank, size, options)
+
+
+def nccl(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    options = _distributed.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return _distributed.ProcessGroupNCCL(store, rank, size, options)
+
+
+def gather_into(engine: Any, joined: torch.Tensor, own: torch.Tensor) -> Any:
+    return engine._allgather_base(joined, own)

@@ -8,13 +8,34 @@ that has no such axes.
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from surefit.backends.tensorflow.parallel.kinds import constant, rank, require
+import tensorflow as tf
 
 Labels = Sequence[Hashable]
 Description = tuple[Sequence[Labels | None], Labels]
 """The labels of the operands and of the results. Operands that are left off the end have none."""
 
 DESCRIPTIONS: dict[str, Callable[[Any], Description]] = {}
+
+
+class UnprovenError(Exception):
+    """A rule doesn't apply to these operands."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise UnprovenError
+
+
+def constant(tensor: Any, partial: bool = False) -> Any:
+    """A tensor's static value as Python numbers. With `partial`, elements that aren't known are None."""
+    value = tf.get_static_value(tensor, partial=partial)
+    require(value is not None)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def rank(tensor: Any) -> int:
+    require(tensor.shape.rank is not None)
+    return int(tensor.shape.rank)
 
 
 def _describes(op_types: str) -> Callable[[Callable[[Any], Description]], Callable[[Any], Description]]:

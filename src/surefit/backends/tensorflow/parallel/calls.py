@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from surefit.backends.attached import Attached
+from surefit.backends.layer_calls import Attached
 from surefit.compat.hooks import Function
 from surefit.compat.keras_tensorflow import ATTACHMENTS, stateless_scope_now, stored_value
 

@@ -1,25 +1,55 @@
-"""The kinds of one operation's results, from those of its operands. What no rule proves raises `UnprovenError`."""
+"""Infers the kinds of an operation's results from its operands'. What no rule proves raises `UnprovenError`.
 
+A kind says how a tensor, computed on one device from a piece of the batch, relates to the whole batch's.
+"""
+
+import enum
 import itertools
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from surefit.backends.tensorflow.parallel.axes import DESCRIPTIONS
-from surefit.backends.tensorflow.parallel.kinds import (
-    EMPTY,
-    SAME,
-    SEEDED,
-    Count,
-    Kind,
-    Rows,
-    UnprovenError,
-    constant,
-    rank,
-    require,
-)
+from surefit.backends.tensorflow.parallel.axes import DESCRIPTIONS, UnprovenError, constant, rank, require
 
 _INTERLEAVED = "interleaved by"
+
+
+class Plain(enum.Enum):
+    """The kinds of tensor that have no rows. Each says how it relates to the whole batch's tensor."""
+
+    SAME = "equal to it"
+    SEEDED = "drawn from the device's own seed, and without rows"
+    EMPTY = "a list with nothing in it yet"
+
+
+SAME, SEEDED, EMPTY = Plain
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A tensor that is the piece's part of the whole one along `axis`, or a list of such tensors."""
+
+    axis: int
+    per_row: int | str = 1
+    """Entries a row: not 1 after a reshape has merged the rows with later axes. A name is an unknown number."""
+
+
+@dataclass(frozen=True)
+class Count:
+    """An integer that is `per_row` times the piece's rows, or a shape that holds one at `index`."""
+
+    index: int | None
+    per_row: int | str = 1
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """A tensor that isn't known to relate to the whole batch's in any way."""
+
+    op_type: str
+
+
+Kind = Plain | Rows | Count | Mixed
 
 
 def result_kinds(op: Any, kinds: list[Kind]) -> list[Kind]:

@@ -6,7 +6,7 @@ makes get their turn. Consecutive split calls hand their pieces straight on.
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from surefit.backends.tensorflow.parallel.batch_norm import Unsynchronized, whole_moments
+from surefit.backends.layer_calls import merge_moments
 from surefit.backends.tensorflow.parallel.calls import (
     HeldState,
     LayerCall,
@@ -24,12 +24,69 @@ from surefit.backends.tensorflow.parallel.calls import (
     with_attachments,
 )
 from surefit.backends.tensorflow.parallel.op_placer import OpPlacer, Role
-from surefit.backends.tensorflow.parallel.pieces import Cut, cut_rows, join
-from surefit.backends.tensorflow.parallel.probe import Verdict, probe
+from surefit.backends.tensorflow.parallel.proof import Verdict, probe
 from surefit.compat import keras_common, keras_tensorflow, tensorflow_graphs
 from surefit.compat.hooks import Function, Hook, Target
 
 _current: ContextVar["Splitter | None"] = ContextVar("surefit_splitter", default=None)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A batch as one piece a device, and its number of rows."""
+
+    rows: Any
+    pieces: list[Any]
+
+
+def cut_rows(whole: Any, count: int) -> Cut:
+    """Cuts a batch by rows. A device with no row of its own repeats the last, since cuDNN refuses an empty batch."""
+    # The proof knew no number of rows, so the layer must not see one now.
+    rows = tf.compat.v1.placeholder_with_default(tf.shape(whole)[0], [])
+    indices = tf.range(count + 1)
+    edges = indices * (rows // count) + tf.minimum(indices, rows % count)
+    starts, ends = tf.unstack(tf.minimum(edges[:-1], rows - 1)), tf.unstack(edges[1:])
+    return Cut(rows, [whole[start:end] for start, end in zip(starts, ends, strict=True)])
+
+
+def join(cut: Cut, static_rows: int | None) -> Any:
+    """Concatenates the pieces. Repeated rows are dropped, and so their gradients are zero."""
+    producer = cut.pieces[0].op
+    if producer.type in ("Softmax", "Sigmoid"):
+        # Keras's losses look for these operations, to take the logits from them and not to clip.
+        logits = join(Cut(cut.rows, [piece.op.inputs[0] for piece in cut.pieces]), static_rows)
+        whole = tf.nn.softmax(logits) if producer.type == "Softmax" else tf.sigmoid(logits)
+    else:
+        whole = tf.concat(cut.pieces, 0)[: cut.rows]
+    whole.set_shape([static_rows, *cut.pieces[0].shape[1:]])
+    return whole
+
+
+class Unsynchronized:
+    """A BatchNormalization with `synchronized` off, since a step has no replicas to synchronize with."""
+
+    synchronized = False
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+
+def whole_moments(moments: Callable[..., Any], inputs: Cut, mask: Cut | None, dtype: Any, op_placer: OpPlacer) -> Any:
+    """Returns the whole batch's moments. `moments(inputs, mask)` is Keras's own, and runs on each piece."""
+    parts = []
+    for index, piece in enumerate(inputs.pieces):
+        with op_placer.on(index):
+            own_mask = mask and mask.pieces[index]
+            size = tf.shape(piece)[0] if mask is None else tf.math.count_nonzero(tf.cast(own_mask, tf.bool))
+            is_repeat = index >= inputs.rows
+            weight = tf.where(is_repeat, tf.zeros([], dtype), tf.cast(size, dtype))
+            mean, variance = moments(tf.cast(piece, dtype), own_mask)
+            parts.append((weight + tf.zeros_like(mean), mean, variance))
+    counts, means, variances = (tf.stack(column) for column in zip(*parts, strict=True))
+    return merge_moments(counts, means, variances, add_up=lambda terms: tf.reduce_sum(terms, 0))
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""One call of a layer, taken apart so that it can be made again on other tensors."""
+"""One call of a layer, taken apart so that it can be made again on other tensors, and whether the layer is stock."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -8,13 +8,15 @@ from typing import Any, Protocol
 
 import keras
 import numpy as np
+import torch
 from torch import Tensor
 
-from surefit.backends.attached import Attached
-from surefit.compat import keras_torch
+from surefit.backends.layer_calls import Attached
+from surefit.compat import keras_common, keras_torch
 from surefit.compat.hooks import Function
 
 MASKED = Attached(Tensor, (keras_torch.MASK,))
+_RUN_OTHER_CODE = (keras.layers.Lambda, keras.layers.TorchModuleWrapper)
 
 
 def tensors_of(structure: Any) -> list[Tensor]:
@@ -113,3 +115,26 @@ def run_with(chosen: Handler | None, function: Function, *arguments: Any) -> Any
         return function(*arguments)
     finally:
         handler.reset(token)
+
+
+def is_stock(layer: Any) -> bool:
+    """Whether a layer runs only Keras's code, and so the same for the same shapes. Layers inside it don't count."""
+    parts = [type(layer), *(layer.operations if isinstance(layer, keras.Function) else ())]
+    if not isinstance(layer, keras.Model):  # a model's functions are its steps
+        parts += [value for value in vars(layer).values() if callable(value)]
+    elif "call" in vars(layer):
+        parts.append(layer.call)
+    own_parts = (part for part in parts if not isinstance(part, torch.nn.Module))
+    return (
+        all(str(getattr(part, "__module__", None)).startswith("keras.src.") for part in own_parts)
+        and not isinstance(layer, _RUN_OTHER_CODE)
+        and not keras_torch.has_call_wrappers(layer)
+    )
+
+
+def is_known_recurrence(layer: Any) -> bool:
+    """Whether this is a stock RNN. It treats rows apart, but may do so in a kernel, into which a proof can't see."""
+    return isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional) and all(
+        is_stock(one) and not getattr(one, "stateful", False) and one.activity_regularizer is None
+        for one in keras_common.all_layers(layer)
+    )

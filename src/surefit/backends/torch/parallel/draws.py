@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from surefit.backends.torch.parallel.proof import Draw
-from surefit.backends.torch.parallel.window import Window
+from surefit.backends.torch.parallel.sharding import Window
 from surefit.compat import torch_internals
 
 MOST_WHOLE_NUMBERS = 1 << 24

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefit.compat import torch_distributed
+from surefit.compat import torch_internals
 from surefit.protocol.job import Member
 
 _FOR_EVER = datetime.timedelta(days=7)  # the watchdog ends a wait, and can say whom it was for
@@ -31,13 +31,13 @@ class Group:
 
     @classmethod
     def connect(cls, store: Any, member: Member, device: torch.device, own_address: str) -> "Group":
-        place = torch_distributed.PrefixStore(f"collectives/{device.type}", store), member.rank, member.size
+        place = torch.distributed.PrefixStore(f"collectives/{device.type}", store), member.rank, member.size
         if device.type == "cuda":
             if member.is_on_loopback:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            return cls(torch_distributed.nccl(*place, _FOR_EVER), device)
+            return cls(torch_internals.nccl(*place, _FOR_EVER), device)
         address = None if "GLOO_SOCKET_IFNAME" in os.environ else own_address
-        return cls(torch_distributed.gloo(*place, _FOR_EVER, address), torch.device("cpu"))
+        return cls(torch_internals.gloo(*place, _FOR_EVER, address), torch.device("cpu"))
 
     def gather(self, tensor: Tensor) -> Tensor:
         """All processes' tensors, joined along the first axis."""
@@ -45,7 +45,7 @@ class Group:
         joined = own.new_empty((self.size * len(own), *own.shape[1:]))
         if own.numel():
             self.collectives += 1
-            torch_distributed.gather_into(self._engine, _as_bytes(joined), _as_bytes(own)).wait()
+            torch_internals.gather_into(self._engine, _as_bytes(joined), _as_bytes(own)).wait()
         return joined.to(tensor.device)
 
     def add_up(self, tensors: Sequence[Tensor]) -> list[Tensor]:

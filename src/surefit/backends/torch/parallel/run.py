@@ -8,15 +8,15 @@ import keras
 import torch
 from torch import Tensor
 
-from surefit.backends.moments import merge_moments
-from surefit.backends.torch.parallel import crossings, draws
+from surefit.backends.layer_calls import merge_moments
+from surefit.backends.torch.parallel import draws, sharding
 from surefit.backends.torch.parallel.calls import LayerCall, replace_tensors, run_with, tensors_of
-from surefit.backends.torch.parallel.kinds import Kind
 from surefit.backends.torch.parallel.observer import Observer, name_of, outline
 from surefit.backends.torch.parallel.proof import Expected, Stage
+from surefit.backends.torch.parallel.rules import Kind
+from surefit.backends.torch.parallel.sharding import Window
 from surefit.backends.torch.parallel.trace import MOMENTS
 from surefit.backends.torch.parallel.weights import Weights
-from surefit.backends.torch.parallel.window import Window
 from surefit.compat import keras_torch, torch_internals
 from surefit.compat.hooks import Function
 
@@ -62,7 +62,7 @@ class Run:
         return replace_tensors(results, lambda result: self._leave(result, axes[id(result)]))
 
     def _enter(self, whole: Tensor, axis: int | None) -> Tensor:
-        piece = crossings.enter(whole, axis, self._window)
+        piece = sharding.enter(whole, axis, self._window)
         self._wholes[id(piece)] = piece, torch_internals.versions([piece]), whole
         return piece
 
@@ -70,7 +70,7 @@ class Run:
         """Gathers a result. An operand goes out as the tensor that came in, so the caller can take a gradient by it."""
         if (known := self._wholes.get(id(piece))) and known[1] == torch_internals.versions([piece]):
             return known[2]
-        return crossings.leave(piece, axis, self._window)
+        return sharding.leave(piece, axis, self._window)
 
     def call(self, call: LayerCall) -> Any:
         outer, stage = self._place, next(self._place.remaining, None)
@@ -119,11 +119,11 @@ class Run:
     def _island(self, stage: Stage, call: LayerCall) -> Any:
         window = self._window
         axes = self._axes((call.arguments, call.keywords), stage.operands, self._place.stage)
-        whole = call.on(lambda operand: crossings.leave(operand, axes[id(operand)], window))
+        whole = call.on(lambda operand: sharding.leave(operand, axes[id(operand)], window))
         with self._weights.unshared():
             results = self._run_whole(whole)
         axes = self._axes(results, stage.results, self._place.stage, are_whole=True)
-        return replace_tensors(results, lambda result: crossings.enter(result, axes[id(result)], window))
+        return replace_tensors(results, lambda result: sharding.enter(result, axes[id(result)], window))
 
     def _axes(self, structure: Any, kinds: list[Kind], stage: Stage, are_whole: bool = False) -> dict[int, int | None]:
         """The axis of each tensor's rows, by its `id`. Its shape must be the proven one."""
@@ -149,9 +149,9 @@ class Run:
             else:
                 count = mask.bool().unsqueeze(-1).expand_as(inputs).sum(axes).view_as(mean).to(mean.dtype) * has_rows
             one_row_each = Window(window.group, window.group.size, 1)
-            parts = crossings.leave(torch.stack([count, mean, variance])[None], 0, one_row_each).unbind(1)
+            parts = sharding.leave(torch.stack([count, mean, variance])[None], 0, one_row_each).unbind(1)
             merged = torch.stack(merge_moments(parts[0], parts[1], parts[2], lambda terms: terms.sum(0)))
-            return crossings.enter(merged, None, window).unbind()
+            return sharding.enter(merged, None, window).unbind()
 
     def dropout_mask(self, stock: Function, like: Tensor) -> Any:
         if self._place.stage.how != "opaque":

@@ -13,13 +13,11 @@ from typing import Any
 import keras
 import torch
 
-from surefit.backends.torch.parallel.calls import LayerCall, handler, run_with
+from surefit.backends.torch.parallel.calls import LayerCall, handler, is_stock, run_with
 from surefit.backends.torch.parallel.effects import Effects
 from surefit.backends.torch.parallel.group import Group
-from surefit.backends.torch.parallel.planning import Plan, plan_call
-from surefit.backends.torch.parallel.proof import CUSTOM_GRADIENT, Stage
+from surefit.backends.torch.parallel.proof import CUSTOM_GRADIENT, Plan, Stage, plan_call
 from surefit.backends.torch.parallel.run import DeviationError, Run
-from surefit.backends.torch.parallel.stock import is_stock
 from surefit.backends.torch.parallel.trace import UnbuiltError
 from surefit.backends.torch.parallel.weights import Weights
 from surefit.backends.whole_layers import report_whole_layers

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefit.backends.torch.parallel import crossings
+from surefit.backends.torch.parallel import sharding
 from surefit.backends.torch.parallel.group import Group
 from surefit.compat import keras_torch
 
@@ -35,7 +35,7 @@ class Weights:
         for index, bucket in enumerate(_buckets(list(wanted.values()))):
             # The first layers' gradients come last, so there is nothing left to overlap with.
             overlaps = index and all(tensor.device == group.device for tensor in bucket)
-            shared = (crossings.share_overlapping if overlaps else crossings.share)(bucket, group)
+            shared = (sharding.share_overlapping if overlaps else sharding.share)(bucket, group)
             stand_ins.update(zip(map(id, bucket), shared, strict=True))
         with self._holding([stand_ins.get(id(tensor), tensor) for tensor in self._own]):
             yield

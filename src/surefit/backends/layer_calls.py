@@ -1,4 +1,4 @@
-"""Keras hangs tensors on tensors, such as a mask on its sequence. Whatever replaces the one must carry the other."""
+"""What TensorFlow and torch both need to split a layer call: tensors' attachments, and the whole batch's moments."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -35,3 +35,14 @@ class Attached:
             return new
 
         return keras.tree.map_structure(replace_leaf, structure)
+
+
+def merge_moments(counts: Any, means: Any, variances: Any, add_up: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """Returns the whole batch's mean and variance. Given those, BatchNormalization treats rows apart.
+
+    Each operand has one entry a piece along its first axis, which `add_up` sums. All counts may be zero.
+    """
+    shares = counts / (add_up(counts) + 1e-30)
+    mean = add_up(shares * means)
+    deviations = means - mean
+    return mean, add_up(shares * (variances + deviations * deviations))
