@@ -8,7 +8,7 @@ import keras
 
 
 @dataclass(frozen=True)
-class Attached:
+class Attachments:
     """Walks the tensors of a structure with those that Keras attaches to them, such as a sequence's mask."""
 
     tensor_type: Any

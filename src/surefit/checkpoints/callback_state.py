@@ -34,16 +34,16 @@ class CallbackState:
         self._leads = leads
         stateful = [callback for callback in callbacks if not isinstance(callback, keras.callbacks.ProgbarLogger)]
         datasets = [dataset] if (dataset := loaders.dataset_of(validation_data)) is not None else []
-        followed = [
+        tracked = [
             *(Attributes(callback, model, _callback_attributes) for callback in stateful),
             *(Attributes(dataset, model) for dataset in datasets),
             *loaders.ordering(validation_data, model),
         ]
         counts = collections.Counter[str]()
-        self._followed: dict[str, Attributes] = {}
-        for attributes in followed:
+        self._tracked: dict[str, Attributes] = {}
+        for attributes in tracked:
             counts[kind := type(attributes.owner).__name__] += 1
-            self._followed[f"{kind} {counts[kind]}"] = attributes
+            self._tracked[f"{kind} {counts[kind]}"] = attributes
         self._outer = [Attributes(owner, model, outer_variables) for owner in (*stateful, *datasets)]
         own = {type(layer): layer for layer in all_layers(model) if values.is_scripts_own(type(layer).__module__)}
         for layer in own.values():
@@ -58,14 +58,14 @@ class CallbackState:
         self.appends_to_a_log = any(_is_a_log(callback) and callback.append for callback in callbacks)
 
     def look(self) -> None:
-        for attributes in self._followed.values():
+        for attributes in self._tracked.values():
             attributes.look()
 
     def of(self, owner: Any) -> Attributes | None:
-        return next((attributes for attributes in self._followed.values() if attributes.owner is owner), None)
+        return next((attributes for attributes in self._tracked.values() if attributes.owner is owner), None)
 
     def save(self) -> Tree:
-        owners = {name: {**part.save(), **_save_extras(part.owner)} for name, part in self._followed.items()}
+        owners = {name: {**part.save(), **_save_extras(part.owner)} for name, part in self._tracked.items()}
         unsaved = {name for outer in self._outer for name in self._unsaved(outer)}
         for attributes in self._on_modules:
             attributes.look()
@@ -75,14 +75,14 @@ class CallbackState:
     def _unsaved(self, outer: Attributes) -> set[str]:
         outer.look()
         now = outer_variables(outer.owner)
-        held = self._held | {id(value) for part in self._followed.values() for value in vars(part.owner).values()}
+        held = self._held | {id(value) for part in self._tracked.values() for value in vars(part.owner).values()}
         # A small number is one object wherever it occurs, so it says nothing that an attribute has it too.
         return {name for name in outer.changed if isinstance(now.get(name), int) or id(now.get(name)) not in held}
 
     def restore(self, saved: Tree) -> list[str]:
         """Restores them, and returns the names of what it couldn't."""
         lost = [f"the variable `{name}`" for name in saved["outer"]]
-        for name, attributes in self._followed.items():
+        for name, attributes in self._tracked.items():
             if fields := saved["owners"].get(name):
                 lost += attributes.restore(fields) + _restore_extras(attributes.owner, fields, self._leads)
             elif isinstance(attributes.owner, keras.callbacks.Callback):

@@ -30,7 +30,7 @@ class Store:
         for entry in checkpoints.entries(folder):
             self._entries[entry.fit].append(entry)
             self._serial = max(self._serial, entry.serial)
-        self._sound: Entry | None = None
+        self._last_good: Entry | None = None
         """The last checkpoint that was read or written: the one to fall back to if the next turns out corrupt."""
         self._writer: threading.Thread | None = None
         self._results: weakref.WeakKeyDictionary[Any, Entry] = weakref.WeakKeyDictionary()
@@ -48,7 +48,7 @@ class Store:
                 summary = f"can't use {self.folder / entry.name}"
                 self._journal.add(finding("checkpoint-corrupt", summary, seen=describe_error(error), did=did))
             else:
-                self._sound = entry
+                self._last_good = entry
                 return entry.name, content
         return None
 
@@ -78,7 +78,7 @@ class Store:
         try:
             archive.write(self.folder / entry.name, self.folder / _PARTIAL, content)
             self._entries[fit].append(entry)
-            before, self._sound = self._sound, entry
+            before, self._last_good = self._last_good, entry
             self._keep_only(fit, {entry, before})
             if before and before.fit != fit:
                 self._keep_only(before.fit, {before})
@@ -93,9 +93,9 @@ class Store:
     def note_result(self, fit: int, model: Any, without_weights: Callable[[Tree], Tree]) -> None:
         """Bounds the disk that a loop of fits on one model takes. The last checkpoint of `fit` is its result."""
         self.wait()
-        if not self._sound or self._sound.fit != fit:
+        if not self._last_good or self._last_good.fit != fit:
             return
-        earlier, self._results[model] = self._results.get(model), self._sound
+        earlier, self._results[model] = self._results.get(model), self._last_good
         if earlier:
             self._superseded[earlier] = (self.folder / earlier.name).stat().st_size
         while sum(self._superseded.values()) > SUPERSEDED_BYTES:

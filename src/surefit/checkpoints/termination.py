@@ -50,11 +50,11 @@ class Termination:
         """Requests a stop as the signal does, which in a job may have reached only another process."""
         if not self.is_asked:  # a signal to the whole group comes twice, since the launcher relays it too
             self.is_asked = True
-            self._deadline = threading.Timer(PATIENCE_SECONDS, self._insist)
+            self._deadline = threading.Timer(PATIENCE_SECONDS, self._on_deadline)
             self._deadline.daemon = True
             self._deadline.start()
 
-    def _insist(self) -> None:
+    def _on_deadline(self) -> None:
         self._is_overdue = True
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 

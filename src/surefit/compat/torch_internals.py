@@ -126,12 +126,12 @@ def written_parameters(operation: Any) -> list[str]:
 
 def gloo(store: Any, rank: int, size: int, timeout: datetime.timedelta, address: str | None) -> Any:
     """Makes a gloo group that isn't the default one. Without an `address` to listen at, gloo chooses."""
-    engine = _distributed.ProcessGroupGloo
+    backend = _distributed.ProcessGroupGloo
     if address is None:
-        return engine(store, rank, size, timeout)
-    options = engine._Options()
-    options._timeout, options._devices = timeout, [engine.create_device(hostname=address)]
-    return engine(store, rank, size, options)
+        return backend(store, rank, size, timeout)
+    options = backend._Options()
+    options._timeout, options._devices = timeout, [backend.create_device(hostname=address)]
+    return backend(store, rank, size, options)
 
 
 def nccl(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> Any:
@@ -140,5 +140,5 @@ def nccl(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> Any:
     return _distributed.ProcessGroupNCCL(store, rank, size, options)
 
 
-def gather_into(engine: Any, joined: torch.Tensor, own: torch.Tensor) -> Any:
-    return engine._allgather_base(joined, own)
+def gather_into(backend: Any, joined: torch.Tensor, own: torch.Tensor) -> Any:
+    return backend._allgather_base(joined, own)

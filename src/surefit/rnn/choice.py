@@ -35,7 +35,7 @@ class Choice(NamedTuple):
 class _LayerRecord:
     """What has been found and said of one layer."""
 
-    said: set[LayerPath]
+    reported: set[LayerPath]
     sizes: tuple[int, int] = _USUAL_SIZES
     has_failed: bool = False
     is_misordered_by_stock: bool = False
@@ -54,7 +54,7 @@ class Chooser:
     def recurrence(self, layer: Any, scope: StepScope) -> Recurrence | None:
         """What `layer` computes, unless it stays stock whatever its input."""
         if scope.stock_because:
-            self._say(layer, scope, "stock", scope.stock_because)
+            self._report_path(layer, scope, "stock", scope.stock_because)
         else:
             described = coverage.describe(layer, self._framework.place(scope.devices))
             if isinstance(described, Recurrence):
@@ -104,7 +104,7 @@ class Chooser:
             return None
         if not isinstance(kernels, Kernels):
             for layer in together:
-                self._pass_over(layer, scope, Verdict(None, kernels) if kernels else verdict)
+                self._keep_stock(layer, scope, Verdict(None, kernels) if kernels else verdict)
             return None
         for layer in together if is_swapped else reversing:
             self._of(layer).is_misordered_by_stock = True
@@ -153,7 +153,7 @@ class Chooser:
                 workload.keep_stock(model, [trial])
         return verdict
 
-    def _pass_over(self, layer: Any, scope: StepScope, verdict: Verdict | None) -> None:
+    def _keep_stock(self, layer: Any, scope: StepScope, verdict: Verdict | None) -> None:
         reason = verdict.remark if verdict else _TOO_SHORT
         if verdict and verdict.is_measured:
             summary, did = f"{scope.name(layer)} doesn't run on a fused kernel", "running it as stock Keras"
@@ -162,7 +162,7 @@ class Chooser:
         if reason == Verdicts.NO_PLAN:
             self.decline(layer, scope, reason)
         else:  # for a failure, the supply has a finding of its own
-            self._say(layer, scope, "stock", reason)
+            self._report_path(layer, scope, "stock", reason)
 
     def needs_generic_loop(self, layer: Any) -> bool:
         """Whether `layer` has had a kernel, so that falling back to cuDNN would change the order of its steps."""
@@ -174,30 +174,30 @@ class Chooser:
 
     def note_fused(self, layer: Any, scope: StepScope, choice: Choice) -> None:
         plan = choice.kernels.plan
-        self._say(
+        self._report_path(
             layer, scope, "fused", ", ".join(filter(None, [f"{plan.recurrence} kernel {plan.layout}", choice.remark]))
         )
 
     def note_failure(self, layer: Any, scope: StepScope, error: Exception) -> None:
         """Reports that a kernel failed. The layer stays stock from now on."""
         self._of(layer).has_failed = True
-        self._say(layer, scope, "stock", "its kernel can't be used in this step")
+        self._report_path(layer, scope, "stock", "its kernel can't be used in this step")
         summary, did = f"{scope.name(layer)} can't use its fused kernel", "running it as stock, which is slower"
         self._journal.add(
             finding("kernel-step-failed", summary, seen=describe_error(error), did=did, fix=_ONE_LAYER_FIX)
         )
 
     def decline(self, layer: Any, scope: StepScope, reason: str) -> None:
-        if self._say(layer, scope, "stock", reason) and reason != coverage.OWN_CHOICE:
+        if self._report_path(layer, scope, "stock", reason) and reason != coverage.OWN_CHOICE:
             summary = f"{scope.name(layer)} doesn't run on a fused kernel"
             on_cpu = self._framework.place(scope.devices).platform == "cpu"
             did = "running it as stock Keras" + ("" if on_cpu else ", which is slower unless cuDNN takes it")
             self._journal.add(finding("rnn-not-fused", summary, seen=reason, did=did))
 
-    def _say(self, layer: Any, scope: StepScope, path: Literal["fused", "stock"], reason: str) -> bool:
+    def _report_path(self, layer: Any, scope: StepScope, path: Literal["fused", "stock"], reason: str) -> bool:
         """Reports a layer's path if it is new, and says whether it was. On torch, two batch sizes may alternate."""
-        entry, said = LayerPath(scope.model.name, scope.name(layer), path, reason), self._of(layer).said
-        if is_news := entry not in said and not scope.on_trial:
-            said.add(entry)
+        entry, reported = LayerPath(scope.model.name, scope.name(layer), path, reason), self._of(layer).reported
+        if is_news := entry not in reported and not scope.on_trial:
+            reported.add(entry)
             self._journal.add_layer(entry)
         return is_news

@@ -14,7 +14,7 @@ from typing import Any
 from surefit.bridges.arguments import Kernel, Result, size_of
 from surefit.cpu import processor
 from surefit.findings import plural
-from surefit.rnn.plan import Call, Wanted, launched, source_of
+from surefit.rnn.plan import Call, Wanted, run_launch, source_of
 from surefit.rnn.recurrence import CELLS, Inputs, Recurrence, Results
 
 _FILES = ("activations.h", "cells.h", "cpu/matrices.h", "cpu/layer.h", "cpu/forward.h", "cpu/backward.h")
@@ -58,7 +58,7 @@ class CpuPlan:
             for operands in inputs.directions
         )
         saved, results = zip(
-            *launched(call.kernels.forward, "float32", self._fields(call, inputs, wanted), wanted), strict=True
+            *run_launch(call.kernels.forward, "float32", self._fields(call, inputs, wanted), wanted), strict=True
         )
         return list(results), saved
 
@@ -69,7 +69,7 @@ class CpuPlan:
         like = Inputs(None, None, tuple(directions)).differentiable().map(Result.like, Result.like)
         gradients = tuple((Result.like(inputs.sequences) if wanted.sequences else None, own) for own in like.directions)
         fields = self._fields(call, inputs, tuple(zip(saved, d_results, gradients, strict=True)))
-        d_sequences, d_directions = zip(*launched(call.kernels.backward, "float32", fields, gradients), strict=True)
+        d_sequences, d_directions = zip(*run_launch(call.kernels.backward, "float32", fields, gradients), strict=True)
         return Inputs(functools.reduce(operator.add, d_sequences) if wanted.sequences else None, None, d_directions)
 
     def _fields(self, call: Call, inputs: Inputs, further: tuple[Any, ...]) -> tuple[Any, ...]:

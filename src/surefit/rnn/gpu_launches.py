@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from surefit.bridges.arguments import Counters, Launch, Result, size_of
 from surefit.cuda.device import Group, Link
 from surefit.rnn import products
-from surefit.rnn.plan import Call, Wanted, launched
+from surefit.rnn.plan import Call, Wanted, run_launch
 from surefit.rnn.recurrence import CELLS, Inputs, Operands, Recurrence, Results
 from surefit.rnn.tuples import flatten
 
@@ -100,4 +100,4 @@ class GpuLaunches:
         directions = tuple(zip(map(int, call.go_backwards), given, wanted, strict=True))
         unused = (None,) * len(flatten(directions[0])) * (2 - len(directions))
         fields = len(directions), size_of(sums, 0), size_of(sums, 1), mask, scratch, directions, unused
-        return launched(launch, self.recurrence.dtype, fields, tuple(wanted))
+        return run_launch(launch, self.recurrence.dtype, fields, tuple(wanted))

@@ -90,7 +90,7 @@ def source_of(recurrence: Recurrence, files: Sequence[str], **constants: object)
     return "\n".join([*(f"#define {name} {value}" for name, value in constants.items()), *texts])
 
 
-def launched(launch: Launch, dtype: str, fields: tuple[Any, ...], wanted: Any) -> Any:
+def run_launch(launch: Launch, dtype: str, fields: tuple[Any, ...], wanted: Any) -> Any:
     """Launches with the nested `fields`, and gives `wanted` with an array in place of each of their `Result`s."""
     flat = flatten(fields)
     check_dtypes(flat, dtype)

@@ -28,7 +28,7 @@ _FEATURES = 3
 _GO_BACKWARDS = (False, True)
 _REPEATS = 3  # XLA may record the first run as a CUDA graph and replay it
 _CANDIDATE_GATE = 2  # in a GRU and an LSTM, the one whose sum goes through `activation`
-_NUDGE = 1e-7
+_EPSILON = 1e-7
 
 
 def _sigmoid(x: Any) -> Any:
@@ -75,9 +75,11 @@ def largest_error(backend: str, place: Place, plan: Plan, image: bytes) -> float
             errors.append(float(np.linalg.norm(got - want) / np.linalg.norm(want)))
         for gradient, array in zip(found[2 * len(results) :], present(inputs.differentiable()), strict=True):
             direction = random.choice([-1.0, 1.0], array.shape)
-            nudged = rebuild(inputs, (one + _NUDGE * direction if one is array else one for one in flatten(inputs)))
-            change = sum(np.sum((new - old) * (old + 1)) for new, old in zip(expected(nudged), results, strict=True))
-            errors.append(float(abs(np.sum(gradient * direction) - change / _NUDGE) / np.linalg.norm(gradient)))
+            perturbed = rebuild(
+                inputs, (one + _EPSILON * direction if one is array else one for one in flatten(inputs))
+            )
+            change = sum(np.sum((new - old) * (old + 1)) for new, old in zip(expected(perturbed), results, strict=True))
+            errors.append(float(abs(np.sum(gradient * direction) - change / _EPSILON) / np.linalg.norm(gradient)))
     return float(np.max(errors))  # unlike the built-in, this keeps a NaN
 
 

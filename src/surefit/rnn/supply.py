@@ -1,4 +1,4 @@
-"""Provides plans, and kernels that are compiled, proven and loaded, or the reason why there are none."""
+"""Provides plans, and kernels that are compiled, tested and loaded, or the reason why there are none."""
 
 import functools
 import os
@@ -40,7 +40,7 @@ class KernelSupply:
         self._journal = journal
         self._devices: dict[Place, Device | Processor | None] = {}
         self._images: dict[tuple[str, str], bytes | str] = {}
-        """The proven machine code, or why there is none, by compiler and source."""
+        """The tested machine code, or why there is none, by compiler and source."""
         self._kernels: dict[tuple[Plan, Place], Kernels | str] = {}
 
     @functools.cached_property
@@ -88,10 +88,10 @@ class KernelSupply:
         try:
             image = known or self._cache.get(["image", *key], lambda: device.compile(source, KERNEL_NAMES))
             if isinstance(device, Processor) and not known:  # first, since even loading a bad library can crash
-                self._prove(plan, place, image)
+                self._self_test(plan, place, image)
             loaded = [plan.load(device, image, name) for name in KERNEL_NAMES]
             if not isinstance(device, Processor):  # only now, so that what can't be resident is never run
-                self._prove(plan, place, image, device.why_no_second_process)
+                self._self_test(plan, place, image, device.why_no_second_process)
             self._images[key] = image
             return Kernels(plan, *map(self.framework.register, loaded))
         except SelfTestError as error:
@@ -110,7 +110,9 @@ class KernelSupply:
             fix = "if the compiler failed, name another in CXX; it must know C++17, as g++ 9 and clang++ 10 do"
         self._journal.add(finding("kernel-unavailable", summary, seen=describe_error(error), did=_STOCK, fix=fix))
 
-    def _prove(self, plan: Plan, place: Place, image: bytes, why_here: Callable[[], str | None] = lambda: None) -> None:
+    def _self_test(
+        self, plan: Plan, place: Place, image: bytes, why_here: Callable[[], str | None] = lambda: None
+    ) -> None:
         backend, one_device = self.framework.NAME, Place(place.platform, place.ordinals[:1])
 
         def test() -> bytes:
@@ -153,6 +155,6 @@ def _test_in_child(backend: str, place: Place, plan: Plan, image: bytes) -> byte
     except subprocess.TimeoutExpired:
         raise SelfTestError(f"the test was stopped after {_SELF_TEST_SECONDS} s") from None
     if child.returncode:
-        last_words = child.stderr.decode(errors="replace")[-400:]
+        stderr = child.stderr.decode(errors="replace")[-400:]
         raise SelfTestError(f"the test exited with {child.returncode}: {last_words}")
     return child.stdout.splitlines()[-1]

@@ -47,7 +47,7 @@ def recur(call: Call, inputs: Inputs, on_fallback: Callable[[Exception], None]) 
     tensors = flatten(inputs)
     save = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
     # Inference passes through the Function too, which refuses the forward-mode tangents that a kernel would drop.
-    flat = _Recur.apply(_Job(call, _skeleton(inputs), save, on_fallback), *tensors)  # type: ignore[no-untyped-call]
+    flat = _Recur.apply(_StaticArguments(call, _skeleton(inputs), save, on_fallback), *tensors)  # type: ignore[no-untyped-call]
     return list(rebuild(_like_results(inputs), iter(flat)))
 
 
@@ -90,7 +90,7 @@ def one_pass(layer: Any, sequences: Any, mask: Any, trains: bool, jit: bool) -> 
 
 
 @dataclass(frozen=True)
-class _Job:
+class _StaticArguments:
     call: Call
     like_inputs: Inputs
     save: bool
@@ -101,20 +101,20 @@ class _Recur(torch.autograd.Function):
     """The autograd function from the inputs to each direction's results, all flattened."""
 
     @staticmethod
-    def forward(context: Any, job: _Job, *tensors: Any) -> tuple[Any, ...]:
-        inputs = rebuild(job.like_inputs, iter(tensors))
+    def forward(context: Any, static: _StaticArguments, *tensors: Any) -> tuple[Any, ...]:
+        inputs = rebuild(static.like_inputs, iter(tensors))
         with _own_precision(inputs.sequences.device):
-            results, saved = job.call.kernels.plan.forward(torch, job.call, inputs, job.save)
-        if job.save:
+            results, saved = static.call.kernels.plan.forward(torch, static.call, inputs, static.save)
+        if static.save:
             context.save_for_backward(*flatten((inputs, saved)))
-            context.job, context.like_saved = job, _skeleton(saved)
+            context.static, context.like_saved = static, _skeleton(saved)
             context.set_materialize_grads(False)
         return tuple(flatten(tuple(results)))
 
     @staticmethod
     def backward(context: Any, *d_flat: Any) -> tuple[Any, ...]:
-        job = context.job
-        inputs, saved = rebuild((job.like_inputs, context.like_saved), iter(context.saved_tensors))
+        static = context.static
+        inputs, saved = rebuild((static.like_inputs, context.like_saved), iter(context.saved_tensors))
         d_results, needs = (
             rebuild(_like_results(inputs), iter(d_flat)),
             rebuild(inputs, iter(context.needs_input_grad[1:])),
@@ -124,10 +124,12 @@ class _Recur(torch.autograd.Function):
             try:
                 if torch.is_grad_enabled():
                     raise KernelError("a second derivative doesn't pass through a kernel")
-                return None, *flatten(job.call.kernels.plan.backward(torch, job.call, inputs, saved, d_results, wanted))
+                return None, *flatten(
+                    static.call.kernels.plan.backward(torch, static.call, inputs, saved, d_results, wanted)
+                )
             except Exception as error:
-                gradients = _plain_gradients(job.call, inputs, d_results)
-                job.on_fallback(error)
+                gradients = _plain_gradients(static.call, inputs, d_results)
+                static.on_fallback(error)
                 return None, *gradients
 
 

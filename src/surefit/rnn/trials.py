@@ -73,13 +73,15 @@ def options_of(layers: Sequence[Any], recurrence: Recurrence) -> str:
     return json.dumps(list(map(own, layers)), default=lambda number: number.item())
 
 
-def time_sides(framework: Framework, place: Place, devices: Any, trial: Trial, sides: Sequence[Kernels]) -> list[float]:
-    """The least seconds of a pass through the stock layer, and then through each of `sides`. They take turns."""
+def time_sides(
+    framework: Framework, place: Place, devices: Any, trial: Trial, candidates: Sequence[Kernels]
+) -> list[float]:
+    """The least seconds of a pass through the stock layer, and then through each of `candidates`. They take turns."""
 
     def work() -> list[float]:
         with framework.computing_on(place, exactly=False):
             layer, sequences, mask = _set_up(trial)
-            scopes = [None, *(StepScope(layer, "train", devices, names={}, on_trial=kernels) for kernels in sides)]
+            scopes = [None, *(StepScope(layer, "train", devices, names={}, on_trial=kernels) for kernels in candidates)]
             passes = [
                 functools.partial(_timed, framework.one_pass(layer, sequences, mask, trial.trains, trial.jit), scope)
                 for scope in scopes

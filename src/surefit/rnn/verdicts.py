@@ -45,7 +45,7 @@ class Peers(Protocol):
 
 
 @dataclass
-class _Record:
+class _Choices:
     """The choices of a run. A choice, once made, stands."""
 
     verdicts: dict[str, dict[str, Verdict]] = field(default_factory=dict)
@@ -62,8 +62,8 @@ class Verdicts:
     def __init__(self, supply: KernelSupply, cache: Cache, journal: Journal, peers: Peers | None) -> None:
         self._supply, self._cache, self._journal, self._peers = supply, cache, journal, peers
         self.is_in_a_job = peers is not None
-        self._common = _Record()
-        self._own = _Record()
+        self._common = _Choices()
+        self._own = _Choices()
         """The choices for the calls that this process makes alone in a job."""
 
     def save(self) -> dict[str, Any]:
@@ -95,7 +95,7 @@ class Verdicts:
             return known
         name, verdict = trial.name, None
         if (is_usual or not similar) and (is_worth_timing or name not in record.uncached):
-            verdict = self._rank_0s(lambda: self._find(trial, place, devices, is_worth_timing))
+            verdict = self._from_rank_0(lambda: self._find(trial, place, devices, is_worth_timing))
             if verdict is None and name not in record.uncached:
                 record.uncached.append(name)
         if verdict := verdict or similar:
@@ -129,10 +129,10 @@ class Verdicts:
     def _is_shared(self) -> bool:
         return bool(self._peers and self._peers.is_sharing())
 
-    def _record(self) -> _Record:
+    def _record(self) -> _Choices:
         return self._own if self._peers and not self._is_shared() else self._common
 
-    def _rank_0s(self, find: Callable[[], Verdict | None]) -> Verdict | None:
+    def _from_rank_0(self, find: Callable[[], Verdict | None]) -> Verdict | None:
         if not (self._peers and self._is_shared()):
             return find()
         agreed = self._peers.agree(find() if self._peers.leads else None, lambda notes: notes[0])
@@ -155,10 +155,10 @@ class Verdicts:
 
     def _measure(self, trial: Trial, place: Place, devices: Any, plans: Sequence[Plan]) -> Verdict:
         supplied = [self._supply.get(plan, place) for plan in plans]
-        if not (sides := [kernels for kernels in supplied if isinstance(kernels, Kernels)]):
+        if not (candidates := [kernels for kernels in supplied if isinstance(kernels, Kernels)]):
             return Verdict(None, str(supplied[0]))
         try:
-            stock, *fused = trials.time_sides(self._supply.framework, place, devices, trial, sides)
+            stock, *fused = trials.time_sides(self._supply.framework, place, devices, trial, candidates)
         except Exception as error:
             summary, did = f"the {trial.recurrence} kernel couldn't be timed", "running its layers as stock Keras"
             fix = "if memory ran out, SUREFIT_KERNELS=always takes the kernel untimed; otherwise report this"
@@ -166,7 +166,7 @@ class Verdicts:
             return Verdict(None, "its kernel couldn't be timed")
         if stock <= (best := min(fused)):
             return Verdict(None, f"stock Keras is {best / stock:.2f} times as fast in {trial}", is_measured=True)
-        layout = sides[fused.index(best)].plan.layout
+        layout = candidates[fused.index(best)].plan.layout
         return Verdict(layout, f"{stock / best:.2f} times as fast as stock in {trial}", is_measured=True)
 
 

@@ -1,4 +1,4 @@
-"""Follows the attributes of a callback, data set or sampler through a fit.
+"""Tracks the attributes of a callback, data set or sampler through a fit.
 
 Those that the fit changes are state, and are saved. The rest are the script's own doing, and a rerun makes them again.
 """
@@ -19,17 +19,17 @@ _MOST_BYTES_OF_DATA = 1 << 30
 class Attributes:
     """Finds, saves and restores the attributes of one object that have changed since this was made."""
 
-    def __init__(self, owner: Any, model: Any, followed: Callable[[Any], dict[str, Any]] = vars) -> None:
+    def __init__(self, owner: Any, model: Any, tracked: Callable[[Any], dict[str, Any]] = vars) -> None:
         self.owner = owner
         self._skipped = (owner, model)
-        self._followed = followed
-        self._first_prints = {name: values.fingerprint(value, self._skipped) for name, value in self._now().items()}
+        self._tracked = tracked
+        self._fingerprints = {name: values.fingerprint(value, self._skipped) for name, value in self._now().items()}
         self._first_objects = self._now()
         self.changed: set[str] = set()
         self._opaque: set[str] = set()
 
     def _now(self) -> dict[str, Any]:
-        return dict(self._followed(self.owner))
+        return dict(self._tracked(self.owner))
 
     def look(self) -> None:
         """Notes what has changed. An attribute stays state even if it returns to its first value."""
@@ -38,7 +38,7 @@ class Attributes:
                 self._first_objects.pop(name, None)
             if name not in self.changed:
                 found = values.fingerprint(value, self._skipped)
-                if name not in self._first_prints or found.text != self._first_prints[name].text:
+                if name not in self._fingerprints or found.text != self._fingerprints[name].text:
                     self.changed.add(name)
                 if not found.is_whole:
                     self._opaque.add(name)
@@ -50,7 +50,7 @@ class Attributes:
         most_bytes = math.inf if isinstance(self.owner, keras.callbacks.Callback) else _MOST_BYTES_OF_DATA
         for name, value in self._now().items():
             if name in self.changed:
-                places = self._first_prints[name].places if name in self._first_objects else None
+                places = self._fingerprints[name].places if name in self._first_objects else None
                 encoder = Encoder(self._skipped, first_places=places, most_bytes=most_bytes)
                 try:
                     saved[name] = encoder.encode(value)
@@ -74,7 +74,7 @@ class Attributes:
 
     def first_data(self) -> dict[str, str]:
         """Digests of the arrays and collections that the fit began with."""
-        return {name: found.text for name, found in self._first_prints.items() if found.text.startswith(_DATA_TAGS)}
+        return {name: found.text for name, found in self._fingerprints.items() if found.text.startswith(_DATA_TAGS)}
 
     def unchanged_data(self) -> dict[str, str]:
         return {name: found for name, found in self.first_data().items() if name not in self.changed}

@@ -29,17 +29,17 @@ def ordering(data: Any, model: Any) -> list[Attributes]:
     """The state that decides the order of a DataLoader's rows, beside the global generators."""
     if not is_indexed(data):
         return []
-    followed_apart = {id(data.dataset), id(data.sampler)}
+    tracked_apart = {id(data.dataset), id(data.sampler)}
 
     def own_attributes(sampler: Any) -> dict[str, Any]:
-        return {name: part for name, part in vars(sampler).items() if id(part) not in followed_apart}
+        return {name: part for name, part in vars(sampler).items() if id(part) not in tracked_apart}
 
-    followed = [Attributes(data, model, lambda loader: {"generator": loader.generator})]
-    followed += [Attributes(sampler, model, own_attributes) for sampler in _samplers(data)]
-    for attributes in followed:  # a rerun draws from it before it is restored, so its first state is needed too
+    tracked = [Attributes(data, model, lambda loader: {"generator": loader.generator})]
+    tracked += [Attributes(sampler, model, own_attributes) for sampler in _samplers(data)]
+    for attributes in tracked:  # a rerun draws from it before it is restored, so its first state is needed too
         if values.is_torch(getattr(attributes.owner, "generator", None), "Generator"):
             attributes.changed.add("generator")
-    return followed
+    return tracked
 
 
 def has_own_sampler(data: Any) -> bool:

@@ -70,7 +70,7 @@ def copy_to_host(tensor: Any) -> Any:
 
 
 Places = dict[tuple[Any, ...], int]
-"""The `id` of each container and array within a value, by the way to it."""
+"""The `id` of each container and array within a value, by its path of keys."""
 
 
 class Encoder:
@@ -90,7 +90,7 @@ class Encoder:
         """Whether no part was left out that may hold state."""
         self.places: Places = {}
         self._first_places = first_places or {}
-        self._way: list[Any] = []
+        self._path: list[Any] = []
         self._enclosing = set(map(id, skipped))
         self._sampling = sampling
         self._bytes_left = most_bytes
@@ -102,16 +102,16 @@ class Encoder:
         if id(value) in self._enclosing:
             return ["kept"]
         self._enclosing.add(id(value))
-        self._way.append(key)
+        self._path.append(key)
         try:
-            way, tagged = tuple(self._way), self._tagged(value)
+            path, tagged = tuple(self._path), self._tagged(value)
         finally:
-            self._way.pop()
+            self._path.pop()
             self._enclosing.remove(id(value))
         # An `id` can pass to a new object, and refilling a view would then write to what it shows.
-        if isinstance(value, _CONTAINERS) or (isinstance(value, np.ndarray) and (value.base is None or len(way) == 1)):
-            self.places[way] = id(value)
-        return ["same", tagged] if self._first_places.get(way) == id(value) else tagged
+        if isinstance(value, _CONTAINERS) or (isinstance(value, np.ndarray) and (value.base is None or len(path) == 1)):
+            self.places[path] = id(value)
+        return ["same", tagged] if self._first_places.get(path) == id(value) else tagged
 
     def _tagged(self, value: Any) -> list[Any]:
         kind = type(value)
@@ -183,7 +183,7 @@ class Encoder:
         return [tag, copy]
 
 
-class Print(NamedTuple):
+class Fingerprint(NamedTuple):
     """A summary of a value, to tell whether it has changed."""
 
     text: str
@@ -192,14 +192,14 @@ class Print(NamedTuple):
     places: Places
 
 
-def fingerprint(value: Any, skipped: Iterable[Any] = ()) -> Print:
+def fingerprint(value: Any, skipped: Iterable[Any] = ()) -> Fingerprint:
     encoder = Encoder(skipped, sampling=True)
     try:
         sample = encoder.encode(value)
     except Exception:  # the script's objects can fail in any way
-        return Print("unreadable", False, {})
+        return Fingerprint("unreadable", False, {})
     tag = sample[0] if isinstance(sample, list) else "plain"
-    return Print(f"{tag} {fingerprints.digest(repr(sample))}", encoder.is_whole, encoder.places)
+    return Fingerprint(f"{tag} {fingerprints.digest(repr(sample))}", encoder.is_whole, encoder.places)
 
 
 MISSING = object()

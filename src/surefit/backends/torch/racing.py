@@ -30,7 +30,7 @@ class LeadersBatches:
             if group.agrees_on([Sample(tensor).sketch() for tensor in own]):
                 return batch
             if not group.agrees_on([(tensor.dtype, tensor.ndim) for tensor in own]):
-                return batch  # no race explains that, and the agreement stops the job
+                return batch  # no race explains that, and the consistency check stops the job
             self._have_differed = True
             summary = f"the processes make different batches for {self._model_name}"
             seen, did = "the input pipeline runs in threads", "sending rank 0's batches to all"

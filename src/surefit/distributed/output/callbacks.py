@@ -29,7 +29,7 @@ def replacements(files: Files, journal: Journal) -> dict[Target, Hook]:
 
 
 @contextlib.contextmanager
-def _diverted(callback: Any, attribute: str, path: Path) -> Iterator[None]:
+def _redirected(callback: Any, attribute: str, path: Path) -> Iterator[None]:
     own = getattr(callback, attribute)
     setattr(callback, attribute, str(path))
     try:
@@ -47,7 +47,7 @@ def _hook_log_begin(files: Files, original: Function) -> Function:
                 shutil.copyfile(logger.filename, draft)
         files.lead(logger.filename, lambda: original(logger, logs))
         if not files.leads:
-            with _diverted(logger, "filename", draft):
+            with _redirected(logger, "filename", draft):
                 original(logger, logs)
 
     return on_train_begin
@@ -69,9 +69,9 @@ def _hook_log_end(files: Files, original: Function) -> Function:
 def _hook_tensorboard(files: Files, original: Function) -> Function:
     folder = functools.cache(files.scratch)
 
-    def set_model(board: Any, model: Any) -> None:
-        with _diverted(board, "log_dir", folder()):
-            original(board, model)
+    def set_model(tensorboard: Any, model: Any) -> None:
+        with _redirected(tensorboard, "log_dir", folder()):
+            original(tensorboard, model)
 
     return set_model
 

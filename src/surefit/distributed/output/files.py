@@ -27,10 +27,10 @@ _PATHS_REMEMBERED = 1024
 class Files:
     """Does one process's part in each write, read and download that a job's processes make together."""
 
-    def __init__(self, member: Member, turns: FileAccessOrder, journal: Journal) -> None:
+    def __init__(self, member: Member, order: FileAccessOrder, journal: Journal) -> None:
         self.leads = member.leads
         self._member = member
-        self._turns = turns
+        self._order = order
         self._journal = journal
         self._writers_before = sorted({0, member.rank - member.local_rank} - {member.rank})
         self._last_use: dict[str, Turn] = {}
@@ -48,7 +48,7 @@ class Files:
 
     def write(self, path: Any, write: Writer, write_copy: Writer | None = None) -> None:
         """Makes sure that `path` holds the file for this process too. A copy is made under another name first."""
-        if self._turns.is_taken:
+        if self._order.is_taken:
             write(path)
         elif self.leads:
             self.lead(path, lambda: write(path))
@@ -62,7 +62,7 @@ class Files:
 
         With `shares_result` they get its result, which must be JSON, or None if rank 0 didn't come here.
         """
-        if self._turns.is_taken:
+        if self._order.is_taken:
             return change() if self.leads else None
         with self._turn_for(path) as (turn, where):
             if not self.leads:
@@ -74,20 +74,20 @@ class Files:
 
     def read(self, path: Any, read: Callable[[], Any]) -> Any:
         """Calls `read` once the writers have come this far, so that a save that only they make has finished."""
-        if self._turns.is_taken:
+        if self._order.is_taken:
             return read()
         with self._turn_for(path) as (turn, where):
             for rank in self._writers_before:
                 self._note_of(rank, turn, where, raises=False)
             self._post(turn, {})
-            with self._turns.busy():
+            with self._order.busy():
                 return read()
 
     def fetch(self, request: str, download: Callable[[], str]) -> str:
         """Returns the path from `download`. That unpacks an archive at each call, so it runs once for each disk."""
-        if self._turns.is_taken:
+        if self._order.is_taken:
             return download()
-        with self._turns.take(request) as turn:
+        with self._order.take(request) as turn:
             for note in self._notes_before(turn, "a download"):
                 if self._shows(note, note["path"]) and _locate(note["result"]) == note["path"]:
                     return str(note["result"])
@@ -99,7 +99,7 @@ class Files:
     @contextlib.contextmanager
     def _turn_for(self, path: Any) -> Iterator[tuple[Turn, str]]:
         where = _locate(path)
-        with self._turns.take() as turn:
+        with self._order.take() as turn:
             try:
                 yield turn, where
             finally:
@@ -114,9 +114,9 @@ class Files:
         note: Note = {"node": self._member.node, "path": where}
         try:
             if where in self._last_use:
-                with self._impatiently(where, "writing it, although another process may be reading it"):
-                    self._turns.wait_until_past(self._last_use[where])
-            with self._turns.busy():
+                with self._reporting_timeout(where, "writing it, although another process may be reading it"):
+                    self._order.wait_until_past(self._last_use[where])
+            with self._order.busy():
                 yield note
         except BaseException as error:
             self._post(turn, {**note, "error": _describe(error)})
@@ -125,21 +125,23 @@ class Files:
 
     def _post(self, turn: Turn, note: Note) -> None:
         if self._member.local_rank == 0:
-            self._turns.post(turn, note)
+            self._order.post(turn, note)
 
     def _notes_before(self, turn: Turn, where: str) -> Iterator[Note]:
         return filter(None, (self._note_of(rank, turn, where) for rank in self._writers_before))
 
     def _note_of(self, rank: int, turn: Turn, where: str, raises: bool = True) -> Note | None:
         note = None
-        with self._impatiently(where, f"going on without rank {rank}"):
-            note = self._turns.note_of(rank, turn)
+        with self._reporting_timeout(where, f"going on without rank {rank}"):
+            note = self._order.note_of(rank, turn)
         if raises and note and "error" in note:
-            raise _revive(note["error"], f"It was raised in rank {rank}, which writes {note['path']} for this one.")
+            raise _rebuild_error(
+                note["error"], f"It was raised in rank {rank}, which writes {note['path']} for this one."
+            )
         return note
 
     @contextlib.contextmanager
-    def _impatiently(self, where: str, did: str) -> Iterator[None]:
+    def _reporting_timeout(self, where: str, did: str) -> Iterator[None]:
         try:
             yield
         except OverdueError as error:
@@ -201,7 +203,7 @@ def _describe(error: BaseException) -> Note:
     return {"kind": kind.__name__, "text": str(error), "errno": getattr(error, "errno", None)}
 
 
-def _revive(described: Note, origin: str) -> BaseException:
+def _rebuild_error(described: Note, origin: str) -> BaseException:
     """Rebuilds an error as its nearest built-in class, so the script's `except` takes one branch in all processes."""
     try:
         error: BaseException = getattr(builtins, described["kind"])(described["text"])

@@ -21,19 +21,19 @@ def _hook_arrays_as_dataset(original: Function) -> Function:
     def get_tf_dataset(adapter: Any) -> Any:
         arrays = keras.tree.lists_to_tuples(keras_tensorflow.arrays_of(adapter))
         leaves = keras.tree.flatten(arrays)
-        large = _large(leaves)
+        large = _large_arrays(leaves)
         if not large:
-            return _untuned(original(adapter))
+            return _without_autotune(original(adapter))
         with tf.device("CPU:0"):
             numbers = tf.range(leaves[min(large)].shape[0], dtype=tf.int64)
             stand_ins = [numbers if position in large else leaf for position, leaf in enumerate(leaves)]
             dataset = original(keras_tensorflow.with_arrays(adapter, keras.tree.pack_sequence_as(arrays, stand_ins)))
-            return _untuned(_with_rows(dataset, large))
+            return _without_autotune(_with_rows(dataset, large))
 
     return get_tf_dataset
 
 
-def _untuned(dataset: Any) -> Any:
+def _without_autotune(dataset: Any) -> Any:
     """Turns off tf.data's autotuning, which slicing arrays doesn't need.
 
     Freeing an iterator often waits for the tuner, whose sleep doubles each time. That can double an epoch's time.
@@ -48,7 +48,7 @@ def _hook_validation_split(original: Function) -> Function:
 
     def split(arrays: Any, validation_split: float) -> Any:
         leaves = [_as_view(leaf) for leaf in keras.tree.flatten(arrays)]
-        large = _large(leaves)
+        large = _large_arrays(leaves)
         if not large:
             return original(arrays, validation_split)
         stand_ins = [np.empty((len(leaf), 0)) if at in large else leaf for at, leaf in enumerate(leaves)]
@@ -69,7 +69,7 @@ def _as_view(leaf: Any) -> Any:
     )
 
 
-class _InFile:
+class _Hdf5Rows:
     """An HDF5 data set that takes row numbers in any order. h5py takes only ascending ones."""
 
     def __init__(self, dataset: Any) -> None:
@@ -82,7 +82,7 @@ class _InFile:
         return self._dataset[ascending][places]
 
 
-def _large(leaves: list[Any]) -> dict[int, Any]:
+def _large_arrays(leaves: list[Any]) -> dict[int, Any]:
     """The host's numeric arrays by position, to be indexed by row numbers. Empty unless together they are large."""
     found = {position: indexed for position, leaf in enumerate(leaves) if (indexed := _indexed(leaf))}
     is_large = sum(size for _, size in found.values()) > _SMALL_BYTES
@@ -94,7 +94,7 @@ def _indexed(leaf: Any) -> tuple[Any, int] | None:
     if pandas and isinstance(leaf, pandas.DataFrame | pandas.Series):
         rows, dtypes = leaf.iloc, list(np.atleast_1d(leaf.dtypes))
     elif h5py and isinstance(leaf, h5py.Dataset):
-        rows, dtypes = _InFile(leaf), [leaf.dtype]
+        rows, dtypes = _Hdf5Rows(leaf), [leaf.dtype]
     elif isinstance(leaf, np.ndarray):
         rows, dtypes = leaf, [leaf.dtype]
     else:

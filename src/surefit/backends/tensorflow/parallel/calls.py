@@ -6,15 +6,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from surefit.backends.layer_calls import Attached
+from surefit.backends.layer_calls import Attachments
 from surefit.compat.hooks import Function
 from surefit.compat.keras_tensorflow import ATTACHMENTS, stateless_scope_now, stored_value
 
-_ATTACHED = Attached(tf.Tensor, ATTACHMENTS)
+_ATTACHED = Attachments(tf.Tensor, ATTACHMENTS)
 with_attachments, replace_tensors = _ATTACHED.leaves, _ATTACHED.replace
 
 
-class HeldState(keras.StatelessScope):  # type: ignore[misc]
+class RecordingScope(keras.StatelessScope):  # type: ignore[misc]
     """A scope in which variables read as `values`, and writes to them and added losses are only recorded."""
 
     def __init__(self, values: list[tuple[Any, Any]]) -> None:
@@ -31,10 +31,10 @@ class HeldState(keras.StatelessScope):  # type: ignore[misc]
 
 
 def hook_function_call(original: Function) -> Function:
-    """Inlines a `tf.function` in a `HeldState`. It would keep that trace, and reuse it for real calls."""
+    """Inlines a `tf.function` in a `RecordingScope`. It would keep that trace, and reuse it for real calls."""
 
     def call(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if isinstance(stateless_scope_now(), HeldState):
+        if isinstance(stateless_scope_now(), RecordingScope):
             return function.python_function(*arguments, **keywords)
         return original(function, *arguments, **keywords)
 
@@ -69,7 +69,7 @@ class LayerCall:
     def whole(self) -> Any:
         return self.stock(self.layer, *self.arguments, **self.keywords)
 
-    def on(self, pieces: dict[Any, Any], values: list[tuple[Any, Any]]) -> tuple[Any, HeldState]:
+    def on(self, pieces: dict[Any, Any], values: list[tuple[Any, Any]]) -> tuple[Any, RecordingScope]:
         """Makes the call with the operands in `pieces`, by reference, replaced, and with variables read as `values`."""
         memo = dict(pieces)
 
@@ -79,5 +79,5 @@ class LayerCall:
             return memo[tensor.ref()]
 
         arguments, keywords = replace_tensors((self.arguments, self.keywords), replacement)
-        with HeldState(values) as state:
+        with RecordingScope(values) as state:
             return self.stock(self.layer, *arguments, **keywords), state

@@ -18,7 +18,7 @@ _written: ContextVar[dict[int, Any] | None] = ContextVar("surefit_written_variab
 
 
 @contextlib.contextmanager
-def _noting_writes(written: dict[int, Any] | None) -> Iterator[None]:
+def _recording_writes(written: dict[int, Any] | None) -> Iterator[None]:
     token = _written.set(written)
     try:
         yield
@@ -31,7 +31,7 @@ def as_one_device(strategy: Any) -> Iterator[None]:
     def create_mirrored(next_creator: Function, **options: Any) -> Any:
         # Within a trace, the other copies' initializers can't be lifted out of the graph that made the first one.
         eagerly = tf.init_scope if callable(options.get("initial_value")) else contextlib.nullcontext
-        with eagerly(), _noting_writes(None), distribute.scope_of(strategy):
+        with eagerly(), _recording_writes(None), distribute.scope_of(strategy):
             return next_creator(**options)
 
     written: dict[int, Any] = {}
@@ -39,13 +39,13 @@ def as_one_device(strategy: Any) -> Iterator[None]:
         if strategy:
             scopes.enter_context(strategy.scope())
             scopes.enter_context(tf.variable_creator_scope(create_mirrored))
-        with distribute.scope_of(None), _noting_writes(written):
+        with distribute.scope_of(None), _recording_writes(written):
             yield
     for variable in written.values():
-        _pass_on(variable)
+        _sync_copies(variable)
 
 
-def _pass_on(variable: Any) -> None:
+def _sync_copies(variable: Any) -> None:
     first, *others = distribute.copies(variable)
     is_a_sum_of_copies = (variable.synchronization, variable.aggregation) == (
         tf.VariableSynchronization.ON_READ,

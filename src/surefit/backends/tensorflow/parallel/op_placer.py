@@ -16,7 +16,7 @@ class Role(enum.Enum):
     """The kind of code that is being traced, outside a layer's call on a piece."""
 
     WHOLE = "the script's and Keras's code, which must see only whole batches"
-    PLUMBING = "cutting and joining"
+    SPLIT_OR_JOIN = "cutting and joining"
     BACKWARD = "a tape's gradient"
 
 
@@ -36,10 +36,10 @@ class OpPlacer:
         self.devices = devices
         self.role: Role | _Replica = Role.WHOLE
         self._on_leak = on_leak
-        self._makers: dict[str, _Replica] = {}
+        self._producers: dict[str, _Replica] = {}
 
     @contextlib.contextmanager
-    def doing(self, role: Role | _Replica) -> Iterator[None]:
+    def in_role(self, role: Role | _Replica) -> Iterator[None]:
         previous, self.role = self.role, role
         try:
             yield
@@ -54,7 +54,7 @@ class OpPlacer:
 
     @contextlib.contextmanager
     def replica(self, layer: Any, index: int) -> Iterator[None]:
-        with self.doing(_Replica(layer)), self.on(index):
+        with self.in_role(_Replica(layer)), self.on(index):
             yield
 
     def __call__(self, op: Any) -> str:
@@ -62,18 +62,18 @@ class OpPlacer:
             return str(op.device)
         if self.role is Role.BACKWARD:
             return op.device or self._backward_device(op)
-        if self.role is not Role.PLUMBING:
+        if self.role is not Role.SPLIT_OR_JOIN:
             for operand in op.inputs:
                 self.check(operand)
         if isinstance(self.role, _Replica):
-            self._makers[op.name] = self.role
+            self._producers[op.name] = self.role
         return str(op.device)
 
     def check(self, tensor: Any) -> None:
-        maker = self._makers.get(tensor.op.name) if getattr(tensor, "graph", None) is self.graph else None
+        producer = self._producers.get(tensor.op.name) if getattr(tensor, "graph", None) is self.graph else None
         # The graph captures a variable or constant once, wherever it is first used.
-        if maker not in (None, self.role) and tensor.op.type not in ("Placeholder", "Const"):
-            self._on_leak(maker.layer)
+        if producer not in (None, self.role) and tensor.op.type not in ("Placeholder", "Const"):
+            self._on_leak(producer.layer)
 
     def _backward_device(self, op: Any) -> str:
         if replica := _REPLICA.findall(op.name):

@@ -30,11 +30,11 @@ _READS = {
     "LookupTableSizeV2",
     "CheckNumerics",
 }
-_WATCHES = {"PyFunc", "EagerPyFunc", "PrintV2"}  # they run on each device, as under a strategy
+_HOST_CALLBACKS = {"PyFunc", "EagerPyFunc", "PrintV2"}  # they run on each device, as under a strategy
 
 
 @dataclass(frozen=True)
-class Verdict:
+class SplitPlan:
     """How to split a layer call that is proven to treat rows apart."""
 
     sources: list[list[Any]]
@@ -45,20 +45,20 @@ class Verdict:
     """What the call computes with an unknown number of rows, if the script's own code could see that number."""
 
 
-def probe(call: LayerCall) -> Verdict | str:
+def probe(call: LayerCall) -> SplitPlan | str:
     """Returns how to split `call`, or why it must run whole. It traces the call in a scratch graph that never runs."""
     if call.has_composite_operand():
         return "an input is sparse or ragged"
     try:
-        verdict = _in_scratch_graph(_judge, call)
-        blind = verdict.arithmetic if isinstance(verdict, Verdict) else None
-        if blind is not None and blind != _in_scratch_graph(_arithmetic_with_fixed_rows, call):
+        plan = _in_scratch_graph(_plan_call, call)
+        arithmetic = plan.arithmetic if isinstance(plan, SplitPlan) else None
+        if arithmetic is not None and arithmetic != _in_scratch_graph(_arithmetic_with_fixed_rows, call):
             return "it computes something else when it knows the number of rows"
     except EffectError as error:
         return f"its {error} operation has an effect"
     except Exception as error:
         return f"it fails without a fixed number of rows ({describe_error(error)[:120]})"
-    return verdict
+    return plan
 
 
 def _in_scratch_graph(work: Callable[[LayerCall], Result], call: LayerCall) -> Result:
@@ -73,13 +73,13 @@ def _arithmetic_with_fixed_rows(call: LayerCall) -> Counter[Any]:
     return _arithmetic(tf.compat.v1.get_default_graph(), list(operands.values()))
 
 
-def _judge(call: LayerCall) -> Verdict | str:
+def _plan_call(call: LayerCall) -> SplitPlan | str:
     graph, placeholder = tf.compat.v1.get_default_graph(), tf.compat.v1.placeholder
     operands = [(whole, placeholder(whole.dtype, [None, *whole.shape[1:]])) for whole in call.batched()]
     seeds = [(seed, placeholder(seed.dtype, seed.shape)) for seed in call.layer.variables if is_seed(seed)]
     outputs, state = call.on({whole.ref(): piece for whole, piece in operands}, seeds)
-    may_peek = call.batched()[0].shape[0] is not None and _has_scripts_own_code(call.layer)
-    arithmetic = _arithmetic(graph, [piece for _, piece in operands]) if may_peek else None
+    may_see_rows = call.batched()[0].shape[0] is not None and _has_scripts_own_code(call.layer)
+    arithmetic = _arithmetic(graph, [piece for _, piece in operands]) if may_see_rows else None
     if state.losses:
         return "it adds a loss"
     proof = Proof(graph, [*((piece, Rows(0)) for _, piece in operands), *((value, SEEDED) for _, value in seeds)])
@@ -100,7 +100,7 @@ def _judge(call: LayerCall) -> Verdict | str:
             return "a result doesn't have the rows first"
         reached = frozenset() if result is None else proof.origins(result)
         sources.append([whole for whole, piece in operands if piece.name in reached])
-    return Verdict(sources, list(graph.external_captures), arithmetic)
+    return SplitPlan(sources, list(graph.external_captures), arithmetic)
 
 
 def _has_scripts_own_code(layer: Any) -> bool:
@@ -161,7 +161,7 @@ class Proof:
             return _call(tensorflow_graphs.called_function(op), kinds)
         if op.type == "IdentityN":
             return kinds if self._gradient_keeps_rows(op, kinds) else [Mixed("custom gradient")] * len(kinds)
-        if op.type in _WATCHES:
+        if op.type in _HOST_CALLBACKS:
             return mixed * len(op.outputs)
         if op.op_def.is_stateful and op.type not in _READS and not (op.type == "Assert" and set(kinds) == {SAME}):
             raise EffectError(op.type)

@@ -14,7 +14,7 @@ from surefit.backends.tensorflow.parallel.axes import DESCRIPTIONS, UnprovenErro
 _INTERLEAVED = "interleaved by"
 
 
-class Plain(enum.Enum):
+class Rowless(enum.Enum):
     """The kinds of tensor that have no rows. Each says how it relates to the whole batch's tensor."""
 
     SAME = "equal to it"
@@ -22,7 +22,7 @@ class Plain(enum.Enum):
     EMPTY = "a list with nothing in it yet"
 
 
-SAME, SEEDED, EMPTY = Plain
+SAME, SEEDED, EMPTY = Rowless
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Count:
+class RowCount:
     """An integer that is `per_row` times the piece's rows, or a shape that holds one at `index`."""
 
     index: int | None
@@ -49,7 +49,7 @@ class Mixed:
     op_type: str
 
 
-Kind = Plain | Rows | Count | Mixed
+Kind = Rowless | Rows | RowCount | Mixed
 
 
 def result_kinds(op: Any, kinds: list[Kind]) -> list[Kind]:
@@ -60,14 +60,14 @@ def result_kinds(op: Any, kinds: list[Kind]) -> list[Kind]:
     if op.type in ("Identity", "StopGradient"):
         return kinds
     if op.type == "Shape":
-        return [Count(_rows(kinds[0]).axis, _rows(kinds[0]).per_row)]
+        return [RowCount(_rows(kinds[0]).axis, _rows(kinds[0]).per_row)]
     if op.type == "Rank":
         return [SAME]
     if op.type == "Reshape":
         return [_reshape(op, kinds)]
     if op.type in ("SpaceToBatchND", "BatchToSpaceND"):
         return [_dilation(op, kinds)]
-    if not any(isinstance(kind, Count) for kind in kinds):
+    if not any(isinstance(kind, RowCount) for kind in kinds):
         return [_by_labels(op, kinds)] * len(op.outputs)
     if op.type == "Unpack":
         return [_picked(_count(kinds[0]), position) for position in range(len(op.outputs))]
@@ -83,8 +83,8 @@ def _rows(kind: Kind) -> Rows:
     return kind
 
 
-def _count(kind: Kind) -> Count:
-    if not isinstance(kind, Count):
+def _count(kind: Kind) -> RowCount:
+    if not isinstance(kind, RowCount):
         raise UnprovenError
     return kind
 
@@ -104,14 +104,14 @@ def _by_labels(op: Any, kinds: list[Kind]) -> Rows:
         (tensor, kind, list(labels or ()))
         for tensor, kind, labels in itertools.zip_longest(op.inputs, kinds, described)
     ]
-    cuts = set()
+    splits = set()
     for _, kind, labels in operands:
         if kind != SAME:
             rows = _rows(kind)
             require(rows.axis < len(labels))
-            cuts.add((labels[rows.axis], rows.per_row))
-    require(len(cuts) == 1)
-    ((label, per_row),) = cuts
+            splits.add((labels[rows.axis], rows.per_row))
+    require(len(splits) == 1)
+    ((label, per_row),) = splits
     require(label is not None and list(result).count(label) == 1)
     for tensor, kind, labels in operands:
         require(labels.count(label) <= 1)
@@ -167,7 +167,7 @@ def _on_list(op: Any, kinds: list[Kind]) -> Kind:
         case "TensorListGetItem", [held, index, _] if index == SAME and held != EMPTY:
             return held
         case "TensorListSetItem", [held, index, item] if index == SAME and held in (EMPTY, item):
-            require(not isinstance(item, Count))
+            require(not isinstance(item, RowCount))
             return item
         case "TensorListStack", [held, _] if held != EMPTY:
             return replace(held, axis=held.axis + 1) if isinstance(held, Rows) else held
@@ -197,11 +197,11 @@ def _repeat(op: Any, kinds: list[Kind]) -> Kind:
 
 
 def _transposed_convolution(op: Any, kinds: list[Kind]) -> Kind:
-    require(kinds == [Count(0), SAME, Rows(0)])
+    require(kinds == [RowCount(0), SAME, Rows(0)])
     return Rows(0)
 
 
-def _picked(count: Count, positions: int | list[int]) -> Kind:
+def _picked(count: RowCount, positions: int | list[int]) -> Kind:
     """The kind of the elements at `positions` of a shape."""
     require(count.index is not None)
     if isinstance(positions, int):
@@ -240,12 +240,12 @@ def _multiply_count(op: Any, kinds: list[Kind]) -> Kind:
     which = kinds.index(SAME) if SAME in kinds else 0
     count, factor = _count(kinds[1 - which]), constant(op.inputs[which])
     require(count.index is None and isinstance(factor, int) and factor > 0)
-    return Count(None, _number(count.per_row) * factor)
+    return RowCount(None, _number(count.per_row) * factor)
 
 
 def _multiply_shape(op: Any, kinds: list[Kind]) -> Kind:
     require(_count(kinds[0]).index is not None and rank(op.outputs[0]) == 0)
-    return Count(None, op.name)
+    return RowCount(None, op.name)
 
 
 _ON_COUNTS: dict[str, Callable[[Any, list[Kind]], Kind]] = {

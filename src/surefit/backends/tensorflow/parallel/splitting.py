@@ -1,7 +1,7 @@
 """Splits the layer calls of one trace of a step.
 
-The outermost call that can be split is, with all that is inside it. One that can't runs whole, and the calls that it
-makes get their turn. Consecutive split calls hand their pieces straight on.
+The outermost call that can be split is, with all that is inside it. One that can't runs whole, and the same goes for
+the calls that it makes. Consecutive split calls hand their pieces straight on.
 """
 
 import contextlib
@@ -16,15 +16,15 @@ import tensorflow as tf
 
 from surefit.backends.layer_calls import merge_moments
 from surefit.backends.tensorflow.parallel.calls import (
-    HeldState,
     LayerCall,
+    RecordingScope,
     hook_function_call,
     is_dense,
     replace_tensors,
     with_attachments,
 )
 from surefit.backends.tensorflow.parallel.op_placer import OpPlacer, Role
-from surefit.backends.tensorflow.parallel.proof import Verdict, probe
+from surefit.backends.tensorflow.parallel.proof import SplitPlan, probe
 from surefit.compat import keras_common, keras_tensorflow, tensorflow_graphs
 from surefit.compat.hooks import Function, Hook, Target
 
@@ -32,37 +32,37 @@ _current: ContextVar["Splitter | None"] = ContextVar("surefit_splitter", default
 
 
 @dataclass(frozen=True)
-class Cut:
+class SplitTensor:
     """A batch as one piece a device, and its number of rows."""
 
     rows: Any
     pieces: list[Any]
 
 
-def cut_rows(whole: Any, count: int) -> Cut:
+def split_rows(whole: Any, count: int) -> SplitTensor:
     """Cuts a batch by rows. A device with no row of its own repeats the last, since cuDNN refuses an empty batch."""
     # The proof knew no number of rows, so the layer must not see one now.
     rows = tf.compat.v1.placeholder_with_default(tf.shape(whole)[0], [])
     indices = tf.range(count + 1)
     edges = indices * (rows // count) + tf.minimum(indices, rows % count)
     starts, ends = tf.unstack(tf.minimum(edges[:-1], rows - 1)), tf.unstack(edges[1:])
-    return Cut(rows, [whole[start:end] for start, end in zip(starts, ends, strict=True)])
+    return SplitTensor(rows, [whole[start:end] for start, end in zip(starts, ends, strict=True)])
 
 
-def join(cut: Cut, static_rows: int | None) -> Any:
+def join(split: SplitTensor, static_rows: int | None) -> Any:
     """Concatenates the pieces. Repeated rows are dropped, and so their gradients are zero."""
-    producer = cut.pieces[0].op
+    producer = split.pieces[0].op
     if producer.type in ("Softmax", "Sigmoid"):
         # Keras's losses look for these operations, to take the logits from them and not to clip.
-        logits = join(Cut(cut.rows, [piece.op.inputs[0] for piece in cut.pieces]), static_rows)
+        logits = join(SplitTensor(split.rows, [piece.op.inputs[0] for piece in split.pieces]), static_rows)
         whole = tf.nn.softmax(logits) if producer.type == "Softmax" else tf.sigmoid(logits)
     else:
-        whole = tf.concat(cut.pieces, 0)[: cut.rows]
-    whole.set_shape([static_rows, *cut.pieces[0].shape[1:]])
+        whole = tf.concat(split.pieces, 0)[: split.rows]
+    whole.set_shape([static_rows, *split.pieces[0].shape[1:]])
     return whole
 
 
-class Unsynchronized:
+class _Unsynchronized:
     """A BatchNormalization with `synchronized` off, since a step has no replicas to synchronize with."""
 
     synchronized = False
@@ -74,7 +74,9 @@ class Unsynchronized:
         return getattr(self._layer, name)
 
 
-def whole_moments(moments: Callable[..., Any], inputs: Cut, mask: Cut | None, dtype: Any, op_placer: OpPlacer) -> Any:
+def whole_moments(
+    moments: Callable[..., Any], inputs: SplitTensor, mask: SplitTensor | None, dtype: Any, op_placer: OpPlacer
+) -> Any:
     """Returns the whole batch's moments. `moments(inputs, mask)` is Keras's own, and runs on each piece."""
     parts = []
     for index, piece in enumerate(inputs.pieces):
@@ -105,7 +107,7 @@ class RetraceHints:
         """Marks a layer that stores a tensor, as in an attribute, for other code to use."""
         self.whole[layer] = "other code uses a tensor that it stores"
 
-    def note_link(self, layer: Any) -> None:
+    def note_linked_results(self, layer: Any) -> None:
         """Marks a layer with a differentiated result, from which its other results may be computed."""
         self.whole.setdefault(layer, "a gradient is taken by one of its results")
 
@@ -120,13 +122,13 @@ class Splitter:
         self.draws_random_numbers = self.takes_gradients = False
         self.is_probing = False
         self._hints = hints
-        self._joined: dict[Any, tuple[Cut, Any]] = {}
+        self._joined: dict[Any, tuple[SplitTensor, Any]] = {}
         """The pieces behind a joined tensor, and the layer that made them. An unused join is pruned."""
         self._one_of_several: dict[Any, Any] = {}
         """The layer behind each joined tensor that was returned with others."""
         self._call: LayerCall | None = None
         """The call that is being probed or split."""
-        self._cuts: dict[Any, Cut] = {}
+        self._splits: dict[Any, SplitTensor] = {}
         self._moments: Any = None
 
     @contextlib.contextmanager
@@ -143,16 +145,16 @@ class Splitter:
             return call.whole()
         self._call, self._moments = call, None
         try:
-            verdict = self._judge(call)
-            if isinstance(verdict, Verdict):
-                return self._split(call, verdict)
+            plan = self._plan(call)
+            if isinstance(plan, SplitPlan):
+                return self._split(call, plan)
         finally:
             self._call = None
         if not _only_connects_layers(call.layer):
-            self.whole_layers.setdefault(call.layer, verdict)
+            self.whole_layers.setdefault(call.layer, plan)
         return call.whole()
 
-    def _judge(self, call: LayerCall) -> Verdict | str:
+    def _plan(self, call: LayerCall) -> SplitPlan | str:
         if reason := self._hints.whole.get(call.layer):
             return reason
         if tf.compat.v1.get_default_graph() is not self.op_placer.graph or keras_tensorflow.stateless_scope_now():
@@ -163,17 +165,17 @@ class Splitter:
         finally:
             self.is_probing = False
 
-    def _split(self, call: LayerCall, verdict: Verdict) -> Any:
+    def _split(self, call: LayerCall, plan: SplitPlan) -> Any:
         op_placer = self.op_placer
-        for tensor in (*call.batched(), *verdict.captured):
+        for tensor in (*call.batched(), *plan.captured):
             op_placer.check(tensor)
-        with op_placer.doing(Role.PLUMBING):
-            cuts = self._cuts = {whole.ref(): self._cut(whole) for whole in call.batched()}
+        with op_placer.in_role(Role.SPLIT_OR_JOIN):
+            splits = self._splits = {whole.ref(): self._pieces_of(whole) for whole in call.batched()}
             originals: dict[Any, Any] = {}
-            results, states = [], list[HeldState]()
+            results, states = [], list[RecordingScope]()
             for index in range(len(op_placer.devices)):
                 with op_placer.on(index):
-                    operands = {key: tf.identity(cut.pieces[index]) for key, cut in cuts.items()}
+                    operands = {key: tf.identity(split.pieces[index]) for key, split in splits.items()}
                     originals.update({piece.ref(): key.deref() for key, piece in operands.items()})
                     values = [(variable, _starting_value(variable, states)) for variable in call.layer.variables]
                 with op_placer.replica(call.layer, index):
@@ -185,7 +187,7 @@ class Splitter:
                 variable.assign(states[-1].updates[key][1] if keras_common.is_seed(variable) else value)
                 self.draws_random_numbers |= keras_common.is_seed(variable)
             joined = dict(originals)  # a layer that returns its operand returns the whole one, as it does in stock
-            for sources, *pieces in zip(verdict.sources, *map(with_attachments, results), strict=True):
+            for sources, *pieces in zip(plan.sources, *map(with_attachments, results), strict=True):
                 if pieces[0] is not None and pieces[0].ref() not in joined:
                     joined[pieces[0].ref()] = self._join(call.layer, pieces, sources)
             made = [whole for key, whole in joined.items() if key not in originals and whole.dtype.is_floating]
@@ -193,23 +195,23 @@ class Splitter:
                 self._one_of_several.update({whole.ref(): call.layer for whole in made})
             return replace_tensors(results[0], lambda piece: joined[piece.ref()])
 
-    def _cut(self, whole: Any) -> Cut:
+    def _pieces_of(self, whole: Any) -> SplitTensor:
         """The pieces of `whole`. A new cut isn't remembered, since a tape that needs it may not be recording yet."""
         return (
             self._joined[whole.ref()][0]
             if whole.ref() in self._joined
-            else cut_rows(whole, len(self.op_placer.devices))
+            else split_rows(whole, len(self.op_placer.devices))
         )
 
     def _join(self, layer: Any, pieces: list[Any], sources: list[Any]) -> Any:
         if not sources:
             return tf.identity(pieces[0])
         # An operand that turns out to have one row is broadcast, here as on each device.
-        counts = {id(cut.rows): cut.rows for cut in (self._cuts[source.ref()] for source in sources)}
-        cut = Cut(functools.reduce(tf.maximum, counts.values()), pieces)
-        whole = join(cut, sources[0].shape[0])
+        counts = {id(split.rows): split.rows for split in (self._splits[source.ref()] for source in sources)}
+        split = SplitTensor(functools.reduce(tf.maximum, counts.values()), pieces)
+        whole = join(split, sources[0].shape[0])
         if layer not in self._hints.differentiated:
-            self._joined[whole.ref()] = cut, layer
+            self._joined[whole.ref()] = split, layer
         return whole
 
     def note_differentiated(self, tensors: Any) -> None:
@@ -217,7 +219,7 @@ class Splitter:
         for tensor in filter(is_dense, keras.tree.flatten(tensors)):
             self.op_placer.check(tensor)
             if tensor.ref() in self._one_of_several:
-                self._hints.note_link(self._one_of_several[tensor.ref()])
+                self._hints.note_linked_results(self._one_of_several[tensor.ref()])
             elif tensor.ref() in self._joined:
                 self._hints.differentiated.add(self._joined[tensor.ref()][1])
 
@@ -232,13 +234,13 @@ class Splitter:
         if self.is_probing:
             return [tf.compat.v1.placeholder(inputs.dtype, moment.shape) for moment in stock(inputs, mask)]
         if self._moments is None:
-            with self.op_placer.doing(Role.PLUMBING):
-                own, own_mask = self._cuts[whole.ref()], None if mask is None else self._cuts[whole_mask.ref()]
+            with self.op_placer.in_role(Role.SPLIT_OR_JOIN):
+                own, own_mask = self._splits[whole.ref()], None if mask is None else self._splits[whole_mask.ref()]
                 self._moments = whole_moments(stock, own, own_mask, inputs.dtype, self.op_placer)
         return self._moments
 
 
-def _starting_value(variable: Any, earlier: list[HeldState]) -> Any:
+def _starting_value(variable: Any, earlier: list[RecordingScope]) -> Any:
     """A variable's value for the next device. A seed goes on from the last device's, so that their draws differ."""
     if earlier and keras_common.is_seed(variable):
         return tf.identity(earlier[-1].get_current_value(variable))
@@ -270,7 +272,7 @@ def _hook_moments(original: Function) -> Function:
         splitter = _current.get()
         if splitter is None:
             return original(layer, inputs, mask)
-        return splitter.moments(functools.partial(original, Unsynchronized(layer)), layer, inputs, mask)
+        return splitter.moments(functools.partial(original, _Unsynchronized(layer)), layer, inputs, mask)
 
     return moments
 
@@ -297,7 +299,7 @@ def _hook_gradient(original: Function) -> Function:
             splitter.note_differentiated(sources)
             for tensor in keras.tree.flatten((target, arguments, keywords)):
                 splitter.op_placer.check(tensor)
-        with splitter.op_placer.doing(Role.BACKWARD) if splitter else contextlib.nullcontext():
+        with splitter.op_placer.in_role(Role.BACKWARD) if splitter else contextlib.nullcontext():
             return original(tape, target, sources, *arguments, **keywords)
 
     return gradient

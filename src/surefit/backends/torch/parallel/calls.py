@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefit.backends.layer_calls import Attached
+from surefit.backends.layer_calls import Attachments
 from surefit.compat import keras_common, keras_torch
 from surefit.compat.hooks import Function
 
-MASKED = Attached(Tensor, (keras_torch.MASK,))
+MASKED = Attachments(Tensor, (keras_torch.MASK,))
 _RUN_OTHER_CODE = (keras.layers.Lambda, keras.layers.TorchModuleWrapper)
 
 
@@ -94,7 +94,7 @@ def _is_numeric_array(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
 
 
-class Handler(Protocol):
+class CallHandler(Protocol):
     """What the hooks hand to, while a step runs."""
 
     def call(self, call: LayerCall) -> Any: ...
@@ -106,10 +106,10 @@ class Handler(Protocol):
     def note(self, event: str) -> None: ...
 
 
-handler: ContextVar[Handler | None] = ContextVar("surefit_torch_handler", default=None)
+handler: ContextVar[CallHandler | None] = ContextVar("surefit_torch_handler", default=None)
 
 
-def run_with(chosen: Handler | None, function: Function, *arguments: Any) -> Any:
+def run_with(chosen: CallHandler | None, function: Function, *arguments: Any) -> Any:
     token = handler.set(chosen)
     try:
         return function(*arguments)

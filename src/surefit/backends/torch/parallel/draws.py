@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefit.backends.torch.parallel.proof import Draw
+from surefit.backends.torch.parallel.proof import RandomDraw
 from surefit.backends.torch.parallel.sharding import Window
 from surefit.compat import torch_internals
 
@@ -16,7 +16,7 @@ MOST_WHOLE_NUMBERS = 1 << 24
 
 
 def draw(
-    operation: Any, arguments: Any, keywords: Any, plan: Draw, window: Window, on_own_numbers: Callable[[], None]
+    operation: Any, arguments: Any, keywords: Any, plan: RandomDraw, window: Window, on_own_numbers: Callable[[], None]
 ) -> Any:
     given = torch_internals.by_name(operation, arguments, keywords)
     shape = given[plan.operands[0]].shape if plan.operands else given["size"]
@@ -27,7 +27,7 @@ def draw(
         generator = given.get("generator") or _default_generator(device)
         return _with_own_seed(generator, window.group.rank, lambda: operation(*arguments, **keywords))
 
-    whole: dict[str, Any] = {name: _embedded(given[name], plan.axis, window) for name in plan.operands}
+    whole: dict[str, Any] = {name: _padded_to_whole(given[name], plan.axis, window) for name in plan.operands}
     if "size" in given:
         whole["size"] = whole_shape
     results = operation(
@@ -41,7 +41,7 @@ def draw(
     return tuple(window.of(result, plan.axis).clone() for result in results)
 
 
-def _embedded(piece: Tensor, axis: int, window: Window) -> Tensor:
+def _padded_to_whole(piece: Tensor, axis: int, window: Window) -> Tensor:
     whole = window.empty_whole(piece, axis).fill_(1)  # which is valid as a probability and as a spread
     window.of(whole, axis).copy_(piece)
     return whole

@@ -17,7 +17,7 @@ _ATOMS = {type(None), bool, int, float, str}
 _LIBRARIES = {"keras", "torch", "tensorflow", "numpy", "surefit", *sys.stdlib_module_names} - {"types", "argparse"}
 
 
-class Effects:
+class SideEffects:
     """A snapshot of the global random generators, `tensors`, and whatever the attributes of `layers` lead to."""
 
     def __init__(self, layers: Iterable[Any], tensors: Iterable[Tensor] = ()) -> None:
@@ -34,7 +34,7 @@ class Effects:
         self.tensors.append(tensor.detach())
         self._undo.append(lambda: tensor.data.copy_(saved))
 
-    def take_back(self) -> None:
+    def roll_back(self) -> None:
         while self._undo:
             self._undo.pop()()
 

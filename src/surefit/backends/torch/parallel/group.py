@@ -22,10 +22,10 @@ _FOR_EVER = datetime.timedelta(days=7)  # the watchdog ends a wait, and can say 
 class Group:
     """A gloo or NCCL process group of all the job's processes."""
 
-    def __init__(self, engine: Any, device: torch.device) -> None:
-        self._engine, self.device = engine, device
-        self.rank: int = engine.rank()
-        self.size: int = engine.size()
+    def __init__(self, backend: Any, device: torch.device) -> None:
+        self._backend, self.device = backend, device
+        self.rank: int = backend.rank()
+        self.size: int = backend.size()
         self.collectives = 0
         """The number of collectives started, which is the same in all processes that are at the same point."""
 
@@ -45,26 +45,26 @@ class Group:
         joined = own.new_empty((self.size * len(own), *own.shape[1:]))
         if own.numel():
             self.collectives += 1
-            torch_internals.gather_into(self._engine, _as_bytes(joined), _as_bytes(own)).wait()
+            torch_internals.gather_into(self._backend, _as_bytes(joined), _as_bytes(own)).wait()
         return joined.to(tensor.device)
 
-    def add_up(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        sums, pending = self.start_adding_up(tensors)
+    def all_reduce(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        sums, pending = self.start_all_reduce(tensors)
         for work in pending:
             work.wait()
         return [total.to(tensor.device) for total, tensor in zip(sums, tensors, strict=True)]
 
-    def start_adding_up(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Any]]:
+    def start_all_reduce(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Any]]:
         """The sums, on the group's device, and the work to wait for before they are read."""
         buffers, sums = self._packed(tensors)
         self.collectives += len(buffers)
         real = (torch.view_as_real(buffer) if buffer.is_complex() else buffer for buffer in buffers)
-        return sums, [self._engine.allreduce([buffer]) for buffer in real]
+        return sums, [self._backend.allreduce([buffer]) for buffer in real]
 
     def copy_from_leader(self, tensors: Sequence[Tensor]) -> None:
         buffers, copies = self._packed([tensor.data for tensor in tensors])
         for buffer in buffers:
-            self._engine.broadcast([_as_bytes(buffer)]).wait()
+            self._backend.broadcast([_as_bytes(buffer)]).wait()
         for tensor, copy in zip(tensors, copies, strict=True) if self.rank else ():
             tensor.data.copy_(copy)
 

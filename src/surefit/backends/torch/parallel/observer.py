@@ -28,7 +28,7 @@ class Observer:
     def __init__(self, on_operation: OnOperation, on_event: Callable[[str, list[Tensor]], object]) -> None:
         self.on_operation, self.on_event = on_operation, on_event
         self.is_on = False
-        self._modes = _Functions(self), _Operations(self)
+        self._modes = _FunctionMode(self), _DispatchMode(self)
         self._is_stacked = False
 
     @contextlib.contextmanager
@@ -58,7 +58,7 @@ class Observer:
             self.is_on = was_on
 
 
-class _Functions(TorchFunctionMode):
+class _FunctionMode(TorchFunctionMode):
     """The mode that catches the calls that the dispatcher never sees."""
 
     def __init__(self, observer: Observer) -> None:
@@ -70,7 +70,7 @@ class _Functions(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Operations(torch_internals.DispatchMode):
+class _DispatchMode(torch_internals.DispatchMode):
     def __init__(self, observer: Observer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._observer = observer
@@ -91,20 +91,20 @@ def name_of(operation: Any) -> str | None:
     return None if name in _COPIES else _SYNONYMS.get(name, name)
 
 
-def outline(operation: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
+def signature_of(operation: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
     """All of an operation that a proof depends on. Of a factor, such as a rate, that is only whether it is zero."""
     name, given = name_of(operation), torch_internals.by_name(operation, arguments, keywords)
     if name == "lift_fresh" and arguments[0].ndim == 0:
         return name, bool(arguments[0])
     exact = torch_internals.integer_parameters(operation)
-    return name, *[_outlined(value, parameter in exact) for parameter, value in given.items()]
+    return name, *[_signature_part(value, parameter in exact) for parameter, value in given.items()]
 
 
-def _outlined(value: Any, is_exact: bool) -> Hashable:
+def _signature_part(value: Any, is_exact: bool) -> Hashable:
     if isinstance(value, Tensor):
         return value.shape
     if isinstance(value, list | tuple):
-        return tuple([_outlined(item, is_exact) for item in value])
+        return tuple([_signature_part(item, is_exact) for item in value])
     if isinstance(value, int | float | complex):
         return value if is_exact else bool(value)
     return None if isinstance(value, torch.Generator | torch.device) else str(value)

@@ -15,9 +15,9 @@ from surefit.backends.torch.parallel import rules
 from surefit.backends.torch.parallel.calls import LayerCall, is_stock
 from surefit.backends.torch.parallel.group import Group
 from surefit.backends.torch.parallel.observer import READS
-from surefit.backends.torch.parallel.rules import Kind, Sizes, UnprovenError, Varies, require, with_rows
+from surefit.backends.torch.parallel.rules import Kind, TraceSizes, UnprovenError, Varies, require, with_rows
 from surefit.backends.torch.parallel.sharding import Window
-from surefit.backends.torch.parallel.trace import MOMENTS, Operation, Trace, Visit, trace
+from surefit.backends.torch.parallel.trace import MOMENTS, Trace, TracedCall, TracedOp, trace
 from surefit.compat import keras_common
 from surefit.findings import describe_error
 
@@ -32,7 +32,7 @@ _MOST_WINDOWS_TRACED = 8  # the whole batch of a large job wouldn't fit on one d
 
 
 @dataclass(frozen=True)
-class Draw:
+class RandomDraw:
     """A random operation whose result has rows along `axis`."""
 
     axis: int
@@ -41,15 +41,15 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Expected:
+class ExpectedOp:
     """A proven operation, which a later call must repeat."""
 
-    outline: Hashable
-    draw: Draw | None = None
+    signature: Hashable
+    draw: RandomDraw | None = None
 
 
 @dataclass
-class Stage:
+class PlanNode:
     """One layer's part in a plan."""
 
     layer: Any
@@ -65,12 +65,12 @@ class Stage:
     def walk(self) -> Iterator["Stage"]:
         yield self
         for event in self.events:
-            if isinstance(event, Stage):
+            if isinstance(event, PlanNode):
                 yield from event.walk()
 
 
-def prove(small: Trace, large: Trace, sizes: Sizes, unsteady: Collection[Any]) -> Stage:
-    faults = dict.fromkeys(unsteady, "its operations keep changing from call to call")
+def prove(small: Trace, large: Trace, sizes: TraceSizes, unstable: Collection[Any]) -> PlanNode:
+    faults = dict.fromkeys(unstable, "its operations keep changing from call to call")
     for layer, values in small.values.items():
         if values != large.values.get(layer):
             faults[layer] = "it stores a value that depends on the number of rows"
@@ -80,15 +80,15 @@ def prove(small: Trace, large: Trace, sizes: Sizes, unsteady: Collection[Any]) -
     try:
         require(not (small.leaks or large.leaks), "it stores a tensor outside its layers")
         require(not (small.root.changes_operand or large.root.changes_operand), "it changes its argument in place")
-        root = _Proof(sizes, faults).stage(small.root, large.root)
+        root = _Proof(sizes, faults).plan_layer(small.root, large.root)
         # A layer may store a tensor without being called, as when another sets its attribute.
-        covered = {one for stage in root.walk() if stage.reason for one in keras_common.all_layers(stage.layer)}
-        require(faults.keys() - unsteady <= covered, "it stores a value for other code to use")
-        exposed = sum(len(stage.exposed) for stage in root.walk())
+        covered = {one for node in root.walk() if node.reason for one in keras_common.all_layers(node.layer)}
+        require(faults.keys() - unstable <= covered, "it stores a value for other code to use")
+        exposed = sum(len(node.exposed) for node in root.walk())
         require(root.reason or exposed == small.links, "it computes one of its results from another")
         return root
     except UnprovenError as error:
-        return Stage(small.root.layer, "whole", reason=_reason(error))
+        return PlanNode(small.root.layer, "whole", reason=_reason(error))
 
 
 def _reason(error: UnprovenError) -> str:
@@ -98,10 +98,10 @@ def _reason(error: UnprovenError) -> str:
 class _Proof:
     """Compares the two traces, layer by layer."""
 
-    def __init__(self, sizes: Sizes, faults: dict[Any, str]) -> None:
+    def __init__(self, sizes: TraceSizes, faults: dict[Any, str]) -> None:
         self._sizes, self._faults = sizes, faults
 
-    def stage(self, small: Visit, large: Visit) -> Stage:
+    def plan_layer(self, small: TracedCall, large: TracedCall) -> PlanNode:
         """Plans one layer. One that can't be split runs whole; it raises if its caller can't allow even that."""
         require(small.layer is large.layer)
         name = small.layer.name
@@ -114,7 +114,7 @@ class _Proof:
         why = f"the results of {name} can't be cut by rows" + f", as {reason}" * bool(reason)
         results = self._tensors(small.results, large.results, why)
         require(not (reason and small.changes_operand), f"{name} changes its argument in place")
-        return Stage(small.layer, how, operands, results, events, reason, small.exposed)
+        return PlanNode(small.layer, how, operands, results, events, reason, small.exposed)
 
     def _tensors(self, small: list[Any], large: list[Any], why: str) -> list[Kind]:
         try:
@@ -124,28 +124,30 @@ class _Proof:
         require(Varies not in paired, why)
         return [leaf for leaf in paired if isinstance(leaf, Kind)]
 
-    def _events(self, small: Visit, large: Visit, operands: list[Kind]) -> tuple[Any, "list[Expected | Stage]"]:
+    def _events(
+        self, small: TracedCall, large: TracedCall, operands: list[Kind]
+    ) -> tuple[Any, "list[Expected | Stage]"]:
         if fault := small.fault or large.fault or self._faults.get(small.layer):
             raise UnprovenError(fault)
         if small.is_opaque or large.is_opaque:
             require(small.is_opaque == large.is_opaque and all((one.axis, one.per_row) == (0, 1) for one in operands))
             return "opaque", []
-        events: list[Expected | Stage] = []
+        events: list[ExpectedOp | PlanNode] = []
         is_watched = not is_stock(small.layer) or hasattr(small.layer, "seed_generator")
         for one, other in zip(small.events, large.events, strict=False):
-            if isinstance(one, Visit) and isinstance(other, Visit):
-                events.append(self.stage(one, other))
+            if isinstance(one, TracedCall) and isinstance(other, TracedCall):
+                events.append(self.plan_layer(one, other))
             else:
-                require(isinstance(one, Operation) and isinstance(other, Operation) and one.name == other.name)
-                assert isinstance(one, Operation) and isinstance(other, Operation)
+                require(isinstance(one, TracedOp) and isinstance(other, TracedOp) and one.name == other.name)
+                assert isinstance(one, TracedOp) and isinstance(other, TracedOp)
                 events.append(expected := self._operation(one, other))
                 is_watched |= bool(expected.draw) or one.name in (*READS, "_local_scalar_dense")
         require(len(small.events) == len(large.events))
         if is_watched:
             return "watched", events
-        return "trusted", [event for event in events if isinstance(event, Stage) or event.outline == MOMENTS]
+        return "trusted", [event for event in events if isinstance(event, PlanNode) or event.signature == MOMENTS]
 
-    def _operation(self, small: Operation, large: Operation) -> Expected:
+    def _operation(self, small: TracedOp, large: TracedOp) -> ExpectedOp:
         name = small.name
         require(name not in _REFUSED, _REFUSED.get(name, ""))
         try:
@@ -156,25 +158,27 @@ class _Proof:
         except UnprovenError as error:
             raise UnprovenError(str(error) or f"it may mix rows in `{name}`") from None
         if name in rules.DRAWS and (axis := results[0].axis) is not None:
-            return Expected(small.outline, Draw(axis, tuple(key for key in arguments if with_rows(arguments[key]))))
-        return Expected(small.outline)
+            return ExpectedOp(
+                small.signature, RandomDraw(axis, tuple(key for key in arguments if with_rows(arguments[key])))
+            )
+        return ExpectedOp(small.signature)
 
 
 @dataclass
 class Plan:
     """How one layer call is split: a tree of its layers, and this process's rows."""
 
-    root: Stage
+    root: PlanNode
     window: Window
     written: list[Tensor] = field(default_factory=list)
     """The tensors that the call changes."""
 
     def __post_init__(self) -> None:
-        stages = list(self.root.walk())
-        self.whole_layers = {stage.layer: stage.reason for stage in stages if stage.how == "whole"}
+        nodes = list(self.root.walk())
+        self.whole_layers = {node.layer: node.reason for node in nodes if node.how == "whole"}
         self.changeable = {
             *(layer for whole in self.whole_layers for layer in keras_common.all_layers(whole)),
-            *(stage.layer for stage in stages if stage.how == "watched" and not is_stock(stage.layer)),
+            *(node.layer for node in nodes if node.how == "watched" and not is_stock(node.layer)),
         }
         """The layers whose attributes the call may change."""
 
@@ -183,30 +187,30 @@ class Plan:
         return math.inf if self.root.how == "whole" else len(self.whole_layers)
 
 
-def plan_call(call: LayerCall, group: Group, unsteady: Collection[Any]) -> Plan:
+def plan_call(call: LayerCall, group: Group, unstable: Collection[Any]) -> Plan:
     """Decides how a call is split. Every process traces the same rows, and so should come to the same plan."""
-    plan = _for_windows_of(math.ceil(call.rows / group.size), call, group, unsteady)
+    plan = _for_windows_of(math.ceil(call.rows / group.size), call, group, unstable)
     if plan.cost and plan.window.size == 1 and call.rows > 2:  # an axis of one can be squeezed away, or take a shortcut
-        plan = min(plan, _for_windows_of(2, call, group, unsteady), key=lambda one: one.cost)
-    summary = [plan.window.size, *((stage.how, len(stage.events)) for stage in plan.root.walk())]
+        plan = min(plan, _for_windows_of(2, call, group, unstable), key=lambda one: one.cost)
+    summary = [plan.window.size, *((node.how, len(node.events)) for node in plan.root.walk())]
     if group.agrees_on(summary):
         return plan
-    return Plan(Stage(call.layer, "whole", reason="the processes traced it with different results"), plan.window)
+    return Plan(PlanNode(call.layer, "whole", reason="the processes traced it with different results"), plan.window)
 
 
 def _for_windows_of(
-    size: int, call: LayerCall, group: Group, unsteady: Collection[Any], traced: int = _MOST_WINDOWS_TRACED
+    size: int, call: LayerCall, group: Group, unstable: Collection[Any], traced: int = _MOST_WINDOWS_TRACED
 ) -> Plan:
-    window, sizes = Window(group, call.rows, size), Sizes(size, min(call.rows, traced * size))
+    window, sizes = Window(group, call.rows, size), TraceSizes(size, min(call.rows, traced * size))
     try:
         small = trace(call, sizes.small, size)
         if small.leaks:  # it may only have filled a cache
             small = trace(call, sizes.small, size)
         large = trace(call, sizes.large, size)
-        return Plan(prove(small, large, sizes, unsteady), window, small.written)
+        return Plan(prove(small, large, sizes, unstable), window, small.written)
     except Exception as error:
         reason = f"it fails on a part of the batch: {describe_error(error)}"
         lacks_memory = isinstance(error, OutOfMemoryError)  # its traceback holds tensors, so the retry comes below
     if lacks_memory and sizes.large > 2 * size:  # running whole would need still more
-        return _for_windows_of(size, call, group, unsteady, 2)
-    return Plan(Stage(call.layer, "whole", reason=reason), window)
+        return _for_windows_of(size, call, group, unstable, 2)
+    return Plan(PlanNode(call.layer, "whole", reason=reason), window)

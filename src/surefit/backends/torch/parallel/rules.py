@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from surefit.backends.torch.parallel.trace import MOMENTS, Seen
+from surefit.backends.torch.parallel.trace import MOMENTS, TracedTensor
 
 Arguments = dict[str, Any]
 Rule = Callable[[Arguments, "Kind"], None]
@@ -57,7 +57,7 @@ class Varies:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class TraceSizes:
     """The numbers of rows in a call's two traces."""
 
     small: int
@@ -68,12 +68,12 @@ class Sizes:
         if isinstance(small, list):
             require(isinstance(large, list) and len(small) == len(large))
             return list(map(self.pair, small, large))
-        if isinstance(small, Seen):
-            require(isinstance(large, Seen) and (small.dtype, small.origin) == (large.dtype, large.origin))
+        if isinstance(small, TracedTensor):
+            require(isinstance(large, TracedTensor) and (small.dtype, small.origin) == (large.dtype, large.origin))
             return self._kind(small, large)
         return small if small == large or (small != small and large != large) else Varies
 
-    def _kind(self, small: Seen, large: Seen) -> Kind:
+    def _kind(self, small: TracedTensor, large: TracedTensor) -> Kind:
         require(len(small.shape) == len(large.shape))
         axes = [axis for axis, size in enumerate(small.shape) if size != large.shape[axis]]
         if not axes:

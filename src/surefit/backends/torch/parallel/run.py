@@ -11,8 +11,8 @@ from torch import Tensor
 from surefit.backends.layer_calls import merge_moments
 from surefit.backends.torch.parallel import draws, sharding
 from surefit.backends.torch.parallel.calls import LayerCall, replace_tensors, run_with, tensors_of
-from surefit.backends.torch.parallel.observer import Observer, name_of, outline
-from surefit.backends.torch.parallel.proof import Expected, Stage
+from surefit.backends.torch.parallel.observer import Observer, name_of, signature_of
+from surefit.backends.torch.parallel.proof import ExpectedOp, PlanNode
 from surefit.backends.torch.parallel.rules import Kind
 from surefit.backends.torch.parallel.sharding import Window
 from surefit.backends.torch.parallel.trace import MOMENTS
@@ -29,11 +29,11 @@ class DeviationError(BaseException):
 
 
 @dataclass
-class _Place:
+class _Cursor:
     """How far a layer has got through its proven events."""
 
-    stage: Stage
-    remaining: Iterator[Expected | Stage]
+    node: PlanNode
+    remaining: Iterator[ExpectedOp | PlanNode]
 
 
 class Run:
@@ -52,13 +52,13 @@ class Run:
         self._wholes: dict[int, tuple[Tensor, list[int], Tensor]] = {}
         """Each window that was cut from a whole tensor, with its version and that tensor, by the window's `id`."""
 
-    def carry_out(self, stage: Stage, call: LayerCall) -> Any:
+    def execute(self, node: PlanNode, call: LayerCall) -> Any:
         window = self._window
-        self._place = _Place(stage, iter([stage]))
+        self._cursor = _Cursor(node, iter([node]))
         with self._weights.shared(window.group):
             piece = call.on(lambda operand: self._enter(operand, call.row_axis(operand)))
             results = run_with(self, self.call, piece)
-        axes = self._axes(results, stage.results, stage)
+        axes = self._axes(results, node.results, node)
         return replace_tensors(results, lambda result: self._leave(result, axes[id(result)]))
 
     def _enter(self, whole: Tensor, axis: int | None) -> Tensor:
@@ -73,20 +73,20 @@ class Run:
         return sharding.leave(piece, axis, self._window)
 
     def call(self, call: LayerCall) -> Any:
-        outer, stage = self._place, next(self._place.remaining, None)
-        if outer.stage.how == "opaque" and stage is None:
+        outer, node = self._cursor, next(self._cursor.remaining, None)
+        if outer.node.how == "opaque" and node is None:
             return call.run()
-        if not isinstance(stage, Stage) or stage.layer is not call.layer:
-            raise DeviationError(outer.stage.layer)
-        results = self._run(stage, call)
-        if not stage.exposed:
+        if not isinstance(node, PlanNode) or node.layer is not call.layer:
+            raise DeviationError(outer.node.layer)
+        results = self._run(node, call)
+        if not node.exposed:
             return results
         with self._observer.switched(False):
-            return self._expose(stage, results)
+            return self._expose(node, results)
 
-    def _expose(self, stage: Stage, results: Any) -> Any:
-        axes = self._axes(results, stage.results, stage)
-        exposed = {id(tensor) for position, tensor in enumerate(tensors_of(results)) if position in stage.exposed}
+    def _expose(self, node: PlanNode, results: Any) -> Any:
+        axes = self._axes(results, node.results, node)
+        exposed = {id(tensor) for position, tensor in enumerate(tensors_of(results)) if position in node.exposed}
 
         def by_way_of_whole(piece: Tensor) -> Tensor:
             axis = axes[id(piece)]
@@ -94,38 +94,40 @@ class Run:
 
         return replace_tensors(results, by_way_of_whole)
 
-    def _run(self, stage: Stage, call: LayerCall) -> Any:
-        outer = self._place
-        if stage.how == "whole":
+    def _run(self, node: PlanNode, call: LayerCall) -> Any:
+        outer = self._cursor
+        if node.how == "whole":
             with self._observer.switched(False):
-                return self._island(stage, call)
+                return self._run_gathered(node, call)
         if call.layer.activity_regularizer is not None:
-            raise DeviationError(stage.layer)
-        if outer.stage.how == "watched":  # it may have passed other tensors, on which the proof doesn't hold
-            self._observer.unobserved(self._axes, (call.arguments, call.keywords), stage.operands, outer.stage)
-        self._place = place = _Place(stage, iter(stage.events))
+            raise DeviationError(node.layer)
+        if outer.node.how == "watched":  # it may have passed other tensors, on which the proof doesn't hold
+            self._observer.unobserved(self._axes, (call.arguments, call.keywords), node.operands, outer.node)
+        self._cursor = cursor = _Cursor(node, iter(node.events))
         try:
-            if self._observer.is_on == (stage.how == "watched"):
+            if self._observer.is_on == (node.how == "watched"):
                 results = call.run()
             else:
-                with self._observer.switched(stage.how == "watched"):
+                with self._observer.switched(node.how == "watched"):
                     results = call.run()
         finally:
-            self._place = outer
-        if next(place.remaining, None):
-            raise DeviationError(stage.layer)
+            self._cursor = outer
+        if next(cursor.remaining, None):
+            raise DeviationError(node.layer)
         return results
 
-    def _island(self, stage: Stage, call: LayerCall) -> Any:
+    def _run_gathered(self, node: PlanNode, call: LayerCall) -> Any:
         window = self._window
-        axes = self._axes((call.arguments, call.keywords), stage.operands, self._place.stage)
+        axes = self._axes((call.arguments, call.keywords), node.operands, self._cursor.node)
         whole = call.on(lambda operand: sharding.leave(operand, axes[id(operand)], window))
         with self._weights.unshared():
             results = self._run_whole(whole)
-        axes = self._axes(results, stage.results, self._place.stage, are_whole=True)
+        axes = self._axes(results, node.results, self._cursor.node, are_whole=True)
         return replace_tensors(results, lambda result: sharding.enter(result, axes[id(result)], window))
 
-    def _axes(self, structure: Any, kinds: list[Kind], stage: Stage, are_whole: bool = False) -> dict[int, int | None]:
+    def _axes(
+        self, structure: Any, kinds: list[Kind], node: PlanNode, are_whole: bool = False
+    ) -> dict[int, int | None]:
         """The axis of each tensor's rows, by its `id`. Its shape must be the proven one."""
         tensors = tensors_of(structure)
         shapes = [
@@ -133,7 +135,7 @@ class Run:
             for kind in kinds
         ]
         if [[*tensor.shape] for tensor in tensors] != shapes:
-            raise DeviationError(stage.layer)
+            raise DeviationError(node.layer)
         return {id(tensor): kind.axis for tensor, kind in zip(tensors, kinds, strict=True)}
 
     def moments(self, stock: Function, layer: Any, inputs: Tensor, mask: Tensor | None) -> Any:
@@ -154,7 +156,7 @@ class Run:
             return sharding.enter(merged, None, window).unbind()
 
     def dropout_mask(self, stock: Function, like: Tensor) -> Any:
-        if self._place.stage.how != "opaque":
+        if self._cursor.node.how != "opaque":
             return stock(like)
         masks = stock(self._window.empty_whole(like, 0))
         return replace_tensors(masks, lambda mask: self._window.of(mask, 0))
@@ -164,12 +166,12 @@ class Run:
             self._expect(event)
 
     def _on_operation(self, operation: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if name_of(operation) and (plan := self._expect(outline(operation, arguments, keywords)).draw):
+        if name_of(operation) and (plan := self._expect(signature_of(operation, arguments, keywords)).draw):
             return draws.draw(operation, arguments, keywords, plan, self._window, self._on_own_numbers)
         return operation(*arguments, **keywords)
 
-    def _expect(self, seen: Hashable) -> Expected:
-        expected = next(self._place.remaining, None)
-        if not isinstance(expected, Expected) or expected.outline != seen:
-            raise DeviationError(self._place.stage.layer)
+    def _expect(self, seen: Hashable) -> ExpectedOp:
+        expected = next(self._cursor.remaining, None)
+        if not isinstance(expected, ExpectedOp) or expected.signature != seen:
+            raise DeviationError(self._cursor.node.layer)
         return expected

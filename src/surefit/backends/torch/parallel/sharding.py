@@ -71,7 +71,7 @@ def enter(tensor: Tensor, axis: int | None, window: Window) -> Tensor:
     """Takes a whole tensor into a split call. `axis` is the one with the rows, if any."""
     if axis is None:
         return share([tensor], window.group)[0] if tensor.requires_grad else tensor
-    return _cross(_each(window.of, axis), _each(window.gather, axis), [tensor])[0]
+    return _map(_each(window.of, axis), _each(window.gather, axis), [tensor])[0]
 
 
 def leave(tensor: Tensor, axis: int | None, window: Window) -> Tensor:
@@ -79,13 +79,13 @@ def leave(tensor: Tensor, axis: int | None, window: Window) -> Tensor:
     if axis is None:
         is_first = window.group.rank == 0
         first_term = _each(lambda gradient: gradient if is_first else torch.zeros_like(gradient))
-        return _cross(list, first_term, [tensor])[0] if tensor.requires_grad else tensor
-    return _cross(_each(window.gather, axis), _each(window.without_repeats, axis), [tensor])[0]
+        return _map(list, first_term, [tensor])[0] if tensor.requires_grad else tensor
+    return _map(_each(window.gather, axis), _each(window.without_repeats, axis), [tensor])[0]
 
 
 def share(tensors: Sequence[Tensor], group: Group) -> Sequence[Tensor]:
     """Does `enter` for many tensors without rows, whose gradients are added up in one collective."""
-    return _cross(list, group.add_up, tensors)
+    return _map(list, group.all_reduce, tensors)
 
 
 def share_overlapping(tensors: Sequence[Tensor], group: Group) -> Sequence[Tensor]:
@@ -97,7 +97,7 @@ def share_overlapping(tensors: Sequence[Tensor], group: Group) -> Sequence[Tenso
             pending.pop().wait()
         return sums
 
-    shared: Sequence[Tensor] = _StartSum.apply(group, pending, *_cross(list, finish, tensors))  # type: ignore[no-untyped-call]
+    shared: Sequence[Tensor] = _StartAllReduce.apply(group, pending, *_map(list, finish, tensors))  # type: ignore[no-untyped-call]
     torch_internals.run_when_ready(shared[0].grad_fn)
     return shared
 
@@ -106,11 +106,11 @@ def _each(function: Callable[..., Tensor], *arguments: Any) -> _Map:
     return lambda tensors: [function(tensor, *arguments) for tensor in tensors]
 
 
-def _cross(forward: _Map, backward: _Map, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def _map(forward: _Map, backward: _Map, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         return forward(tensors)
-    crossed: Sequence[Tensor] = _Crossing.apply(forward, backward, *tensors)  # type: ignore[no-untyped-call]
-    return crossed
+    mapped: Sequence[Tensor] = _LinearMap.apply(forward, backward, *tensors)  # type: ignore[no-untyped-call]
+    return mapped
 
 
 def _for_those_present(function: _Map, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -119,18 +119,18 @@ def _for_those_present(function: _Map, gradients: Sequence[Tensor | None]) -> li
     return [None if gradient is None else next(results) for gradient in gradients]
 
 
-def _cross_back(forward: _Map, backward: _Map, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+def _map_gradients(forward: _Map, backward: _Map, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
     """Maps gradients. A vectorised Jacobian passes a stack of them as one, which no collective takes: it is undone."""
     stacks = [torch_internals.unbatched(gradient) for gradient in gradients]
     count = max((len(stack) for stack in stacks if stack is not None), default=0)
     if not count:
-        return _cross(forward, backward, gradients)
+        return _map(forward, backward, gradients)
     columns = [[one] * count if stack is None else stack.unbind() for one, stack in zip(gradients, stacks, strict=True)]
-    crossed = [_cross(forward, backward, row) for row in zip(*columns, strict=True)]
-    return [torch_internals.batched(torch.stack(column)) for column in zip(*crossed, strict=True)]
+    mapped = [_map(forward, backward, row) for row in zip(*columns, strict=True)]
+    return [torch_internals.batched(torch.stack(column)) for column in zip(*mapped, strict=True)]
 
 
-class _Crossing(torch.autograd.Function):
+class _LinearMap(torch.autograd.Function):
     """A linear map whose derivative is a second one, and the reverse."""
 
     @staticmethod
@@ -142,10 +142,10 @@ class _Crossing(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         backward, forward = context.reverse
-        return None, None, *_for_those_present(lambda present: _cross_back(backward, forward, present), gradients)
+        return None, None, *_for_those_present(lambda present: _map_gradients(backward, forward, present), gradients)
 
 
-class _StartSum(torch.autograd.Function):
+class _StartAllReduce(torch.autograd.Function):
     """The identity, whose backward pass starts an all-reduce and doesn't wait for it."""
 
     @staticmethod
@@ -160,8 +160,8 @@ class _StartSum(torch.autograd.Function):
 
         def start(terms: Sequence[Tensor]) -> Sequence[Tensor]:
             if torch.is_grad_enabled() or any(torch_internals.unbatched(term) is not None for term in terms):
-                return _cross_back(group.add_up, list, terms)
-            sums, pending = group.start_adding_up(terms)
+                return _map_gradients(group.all_reduce, list, terms)
+            sums, pending = group.start_all_reduce(terms)
             context.pending += pending
             return sums
 

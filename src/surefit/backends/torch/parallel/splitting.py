@@ -1,7 +1,7 @@
 """Splits the layer calls of a model's steps.
 
-The outermost call that can be split is, with all that is inside it. One that can't runs whole, and the calls that it
-makes get their turn.
+The outermost call that can be split is, with all that is inside it. One that can't runs whole, and the same goes for
+the calls that it makes.
 """
 
 import collections
@@ -14,9 +14,9 @@ import keras
 import torch
 
 from surefit.backends.torch.parallel.calls import LayerCall, handler, is_stock, run_with
-from surefit.backends.torch.parallel.effects import Effects
+from surefit.backends.torch.parallel.effects import SideEffects
 from surefit.backends.torch.parallel.group import Group
-from surefit.backends.torch.parallel.proof import CUSTOM_GRADIENT, Plan, Stage, plan_call
+from surefit.backends.torch.parallel.proof import CUSTOM_GRADIENT, Plan, PlanNode, plan_call
 from surefit.backends.torch.parallel.run import DeviationError, Run
 from surefit.backends.torch.parallel.trace import UnbuiltError
 from surefit.backends.torch.parallel.weights import Weights
@@ -52,13 +52,13 @@ class Splitter:
             return run_with(None, call.run)
         if keras_torch.is_stateless() or torch_internals.saved_tensors_packer():
             self._report({layer: "it is called statelessly or under activation checkpointing"})
-            return self._whole(call, gives_turns=False)
+            return self._whole(call, splits_within=False)
         if torch_internals.is_transformed():
             self._report({layer: "it is called under torch.func, or differentiated in forward mode"})
-            return self._whole(call, gives_turns=False)
+            return self._whole(call, splits_within=False)
         splittable = call.with_arrays_as_tensors()
         if splittable.rows == 1:
-            return self._whole(call, gives_turns=False)
+            return self._whole(call, splits_within=False)
         while True:
             try:
                 key, plan = self._plan(splittable)
@@ -68,21 +68,21 @@ class Splitter:
             if plan.root.how == "whole":
                 results = self._whole(call)
                 break
-            effects = Effects(plan.changeable, plan.written)
+            effects = SideEffects(plan.changeable, plan.written)
             try:
                 results = self._split(plan, splittable)
                 break
             except DeviationError as deviation:
-                effects.take_back()
+                effects.roll_back()
                 self._deviations[deviation.layer] += 1
                 del self._plans[key]
             except Exception as error:
-                effects.take_back()
-                results = self._whole(call, gives_turns=False)  # which raises it again, if it is the script's own
+                effects.roll_back()
+                results = self._whole(call, splits_within=False)  # which raises it again, if it is the script's own
                 if not self._have_all_failed(self._group.collectives):
                     raise
                 reason = f"it fails when it is split: {describe_error(error)}"
-                plan = self._plans[key] = Plan(Stage(layer, "whole", reason=reason), plan.window)
+                plan = self._plans[key] = Plan(PlanNode(layer, "whole", reason=reason), plan.window)
                 break
         self._report(plan.whole_layers)  # only now is a trace's failure known not to be the script's own
         return results
@@ -95,16 +95,16 @@ class Splitter:
         if key not in self._plans:
             if len(self._plans) >= _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
-            unsteady = [layer for layer, count in self._deviations.items() if count >= _MOST_DEVIATIONS]
+            unstable = [layer for layer, count in self._deviations.items() if count >= _MOST_DEVIATIONS]
             self._weights[call.layer] = Weights(call.layer)
-            self._plans[key] = plan_call(call, self._group, unsteady)
+            self._plans[key] = plan_call(call, self._group, unstable)
         return key, self._plans[key]
 
     def _split(self, plan: Plan, call: LayerCall) -> Any:
         run = Run(plan.window, self._weights[call.layer], self._whole, self._report_own_numbers)
-        return run.carry_out(plan.root, call)
+        return run.execute(plan.root, call)
 
-    def _whole(self, call: LayerCall, gives_turns: bool = True) -> Any:
+    def _whole(self, call: LayerCall, splits_within: bool = True) -> Any:
         """Runs a call on the whole batch.
 
         The calls within Keras's own layers aren't split: they come in loops, or on parts of the work, where gathering
@@ -115,7 +115,7 @@ class Splitter:
         is_a_block = isinstance(layer, keras.Model) or not (
             self._is_stock(layer) or isinstance(layer, keras.layers.RNN)
         )
-        return run_with(self if gives_turns and is_a_block else None, call.run)
+        return run_with(self if splits_within and is_a_block else None, call.run)
 
     def _report(self, reasons: dict[Any, str]) -> None:
         if new := {layer: reason for layer, reason in reasons.items() if layer not in self._reported}:

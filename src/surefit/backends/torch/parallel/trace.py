@@ -20,8 +20,8 @@ from surefit.backends.torch.parallel.calls import (
     run_with,
     tensors_of,
 )
-from surefit.backends.torch.parallel.effects import Effects, plain_values, reachable
-from surefit.backends.torch.parallel.observer import Observer, name_of, outline
+from surefit.backends.torch.parallel.effects import SideEffects, plain_values, reachable
+from surefit.backends.torch.parallel.observer import Observer, name_of, signature_of
 from surefit.compat import keras_common, keras_torch, torch_internals
 from surefit.compat.hooks import Function
 
@@ -36,7 +36,7 @@ class UnbuiltError(BaseException):
 
 
 @dataclass(frozen=True)
-class Seen:
+class TracedTensor:
     """A tensor in a trace."""
 
     shape: tuple[int, ...]
@@ -46,18 +46,18 @@ class Seen:
 
 
 @dataclass(frozen=True)
-class Operation:
+class TracedOp:
     """One operation in a trace."""
 
     name: str
     arguments: dict[str, Any]
     results: list[Any]
-    outline: Hashable
+    signature: Hashable
     is_random: bool = False
 
 
 @dataclass
-class Visit:
+class TracedCall:
     """One layer call in a trace, with the operations and calls within it."""
 
     layer: Any
@@ -76,7 +76,7 @@ class Visit:
 class Trace:
     """The record of one call on some of its rows."""
 
-    root: Visit
+    root: TracedCall
     written: list[Tensor]
     """The tensors from outside that it changes."""
     stored: dict[Any, list[tuple[tuple[int, ...], bool]]]
@@ -91,7 +91,7 @@ class Trace:
 
 def trace(call: LayerCall, rows: int, opaque_rows: int) -> Trace:
     layers = keras_common.all_layers(call.layer)
-    effects = Effects(layers)
+    effects = SideEffects(layers)
     recorder = _Recorder(effects, rows, opaque_rows)
     with _collecting_afterwards():
         try:
@@ -99,8 +99,8 @@ def trace(call: LayerCall, rows: int, opaque_rows: int) -> Trace:
             stored = {layer: recorder.new_tensors_in(layer) for layer in layers}
             values = {layer: plain_values(layer) for layer in layers if not is_stock(layer)}
         finally:
-            effects.take_back()
-    return Trace(recorder.root(), effects.tensors, stored, recorder.has_survivors(), values, links)
+            effects.roll_back()
+    return Trace(recorder.root(), effects.tensors, stored, recorder.has_leaks(), values, links)
 
 
 @contextlib.contextmanager
@@ -116,26 +116,26 @@ def _collecting_afterwards() -> Iterator[None]:
             gc.enable()
 
 
-def _dropped(tensor: Tensor) -> None:
+def _pack_nothing(tensor: Tensor) -> None:
     """Saves nothing for the backward pass, since a trace has none."""
 
 
-def _missed(nothing: None) -> Tensor:
+def _refuse_to_unpack(nothing: None) -> Tensor:
     raise RuntimeError("it takes a gradient")
 
 
 class _Recorder:
     """Handles the layer calls and operations of a trace, and records them."""
 
-    def __init__(self, effects: Effects, rows: int, opaque_rows: int) -> None:
+    def __init__(self, effects: SideEffects, rows: int, opaque_rows: int) -> None:
         self._effects, self._rows, self._opaque_rows = effects, rows, opaque_rows
         self._observer = Observer(self._on_operation, self._on_event)
-        self._saving = torch.autograd.graph.saved_tensors_hooks(_dropped, _missed)
-        self._visit = Visit(None, [])
+        self._saving = torch.autograd.graph.saved_tensors_hooks(_pack_nothing, _refuse_to_unpack)
+        self._current = TracedCall(None, [])
         self._made: dict[int, Any] = {}
         """A weak reference to each storage, by its identity, which the reference keeps from being reused."""
         self._given: set[int] = set()
-        self._links = Links()
+        self._links = _ResultLinks()
 
     def record(self, call: LayerCall) -> int:
         """Runs the call, and returns the number of links among its results."""
@@ -149,42 +149,42 @@ class _Recorder:
             results = run_with(self, self.call, piece)
         return self._links.expose(piece.tensors, tensors_of(results))
 
-    def root(self) -> Visit:
-        (visit,) = self._visit.events
-        assert isinstance(visit, Visit)
-        return visit
+    def root(self) -> TracedCall:
+        (traced,) = self._current.events
+        assert isinstance(traced, TracedCall)
+        return traced
 
     def new_tensors_in(self, layer: Any) -> list[tuple[tuple[int, ...], bool]]:
         tensors = (part for part in reachable(layer) if isinstance(part, Tensor) and part.layout == torch.strided)
         return [(tuple(tensor.shape), tensor.requires_grad) for tensor in tensors if self._is_new(tensor)]
 
-    def has_survivors(self) -> bool:
+    def has_leaks(self) -> bool:
         return not all(reference.expired() for reference in self._made.values())
 
     def call(self, call: LayerCall) -> Any:
         if not call.layer.built:
             raise UnbuiltError
-        parent, losses = self._visit, len(keras_torch.added_losses(call.layer))
+        parent, losses = self._current, len(keras_torch.added_losses(call.layer))
         with self._observer.switched(False):
             self._check_saving()
-            visit = self._visit = Visit(call.layer, self._seen(call.leaves))
-            parent.events.append(visit)
+            traced = self._current = TracedCall(call.layer, self._describe(call.leaves))
+            parent.events.append(traced)
             versions = torch_internals.versions(call.tensors)
-            visit.is_opaque = is_known_recurrence(call.layer) and parent.fault != _CHECKPOINTED
-            visit.is_opaque &= all(tensor.shape[:1] == (self._rows,) for tensor in call.tensors)
+            traced.is_opaque = is_known_recurrence(call.layer) and parent.fault != _CHECKPOINTED
+            traced.is_opaque &= all(tensor.shape[:1] == (self._rows,) for tensor in call.tensors)
         try:
-            with self._observer.switched(not visit.is_opaque):
-                results = self._run_opaque(call) if visit.is_opaque else call.run()
+            with self._observer.switched(not traced.is_opaque):
+                results = self._run_opaque(call) if traced.is_opaque else call.run()
             with self._observer.switched(False):
-                visit.results = self._seen(list(MASKED.leaves(results)))
-                visit.changes_operand = versions != torch_internals.versions(call.tensors)
+                traced.results = self._describe(list(MASKED.leaves(results)))
+                traced.changes_operand = versions != torch_internals.versions(call.tensors)
                 if parent.layer is not None:
-                    self._links.note(call.tensors, tensors_of(results), visit.exposed)
+                    self._links.note(call.tensors, tensors_of(results), traced.exposed)
             if len(keras_torch.added_losses(call.layer)) > losses:
-                visit.fault = "it adds a loss"
+                traced.fault = "it adds a loss"
             return results
         finally:
-            self._visit = parent
+            self._current = parent
 
     def _run_opaque(self, call: LayerCall) -> Any:
         """Runs an RNN only on the rows that it will really get, since its kernel is chosen and reported for those."""
@@ -214,8 +214,8 @@ class _Recorder:
     def moments(self, stock: Function, layer: Any, inputs: Tensor, mask: Tensor | None) -> Any:
         with self._observer.switched(False):
             results = [self._new(moment) for moment in stock(inputs, mask)]
-            arguments = {"inputs": self._seen(inputs), "mask": self._seen(mask)}
-            self._visit.events.append(Operation(MOMENTS, arguments, self._seen(results), MOMENTS))
+            arguments = {"inputs": self._describe(inputs), "mask": self._describe(mask)}
+            self._current.events.append(TracedOp(MOMENTS, arguments, self._describe(results), MOMENTS))
         return results
 
     def dropout_mask(self, stock: Function, like: Tensor) -> Any:
@@ -226,42 +226,42 @@ class _Recorder:
             self._on_event(event, [])
 
     def _on_event(self, name: str, tensors: list[Tensor]) -> None:
-        self._visit.events.append(Operation(name, {"tensors": self._seen(tensors)}, [], name))
+        self._current.events.append(TracedOp(name, {"tensors": self._describe(tensors)}, [], name))
 
     def _on_operation(self, operation: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         name, given = name_of(operation), torch_internals.by_name(operation, arguments, keywords)
         self._check_saving()
         for tensor in _tensors_in(list(given.values())):
             self._check_gradient_path(tensor)
-        seen = {parameter: self._seen(value) for parameter, value in given.items()}
+        seen = {parameter: self._describe(value) for parameter, value in given.items()}
         if name == "lift_fresh":
             seen = {"values": _digest(self._new(arguments[0]))}
         for tensor in _tensors_in([given[written] for written in torch_internals.written_parameters(operation)]):
             if not self._is_new(tensor):
                 self._effects.keep(tensor)
-        sketch = outline(operation, arguments, keywords)
+        signature = signature_of(operation, arguments, keywords)
         results = operation(*arguments, **keywords)
         known = {torch_internals.storage_of(tensor).cdata for tensor in _tensors_in(list(given.values()))}
         for tensor in _tensors_in(results):
             if torch_internals.storage_of(tensor).cdata not in known:
                 self._new(tensor)
         if name:
-            flat = self._seen(list(results) if isinstance(results, list | tuple) else [results])
+            flat = self._describe(list(results) if isinstance(results, list | tuple) else [results])
             is_random = torch.Tag.nondeterministic_seeded in operation.tags
-            self._visit.events.append(Operation(name, seen, flat, sketch, is_random))
+            self._current.events.append(TracedOp(name, seen, flat, signature, is_random))
         return results
 
     def _check_saving(self) -> None:
         """Rules out checkpointed code, which runs again in the backward pass, outside the split call."""
-        if torch_internals.saved_tensors_packer() is not _dropped:
-            self._visit.fault = _CHECKPOINTED
+        if torch_internals.saved_tensors_packer() is not _pack_nothing:
+            self._current.fault = _CHECKPOINTED
 
     def _check_gradient_path(self, tensor: Tensor) -> None:
         """Rules out trainable tensors besides operands and weights: only their gradients are summed over processes."""
         if tensor.requires_grad and torch.is_grad_enabled() and id(tensor) not in self._given:
             is_known = self._is_new(tensor) or id(torch_internals.base_of(tensor)) in self._given
             if not is_known:
-                self._visit.fault = "it uses a trainable tensor that is neither its own nor an argument"
+                self._current.fault = "it uses a trainable tensor that is neither its own nor an argument"
 
     def _new(self, tensor: Tensor) -> Tensor:
         storage = torch_internals.storage_of(tensor)
@@ -271,17 +271,17 @@ class _Recorder:
     def _is_new(self, tensor: Tensor) -> bool:
         return torch_internals.storage_of(tensor).cdata in self._made
 
-    def _seen(self, value: Any) -> Any:
+    def _describe(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return [self._seen(item) for item in value]
+            return [self._describe(item) for item in value]
         if isinstance(value, torch.Generator):
             return value.initial_seed()
         if isinstance(value, keras.Variable):
-            return Seen(tuple(value.shape), value.value.dtype, id(value))
+            return TracedTensor(tuple(value.shape), value.value.dtype, id(value))
         if not isinstance(value, Tensor):
             return value if isinstance(value, _PLAIN) else object()  # which equals nothing, and keeps nothing alive
         origin = None if self._is_new(value) else torch_internals.storage_of(value).cdata
-        return Seen(tuple(value.shape), value.dtype, origin)
+        return TracedTensor(tuple(value.shape), value.dtype, origin)
 
 
 _PLAIN = (type(None), int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -301,7 +301,7 @@ def _digest(tensor: Tensor) -> bytes:
     return hashlib.sha256(tensor.cpu().flatten().clone().view(torch.uint8).numpy().tobytes()).digest()
 
 
-class Links:
+class _ResultLinks:
     """Finds the results of a call from which its other results are computed, such as a Grad-CAM model's features.
 
     The caller may take a gradient by one. So the way to the others must lead through the gathered tensor, and the layer
@@ -309,19 +309,19 @@ class Links:
     """
 
     def __init__(self) -> None:
-        self._makers: dict[_Edge, tuple[set[int], int] | None] = {}
+        self._producers: dict[_Edge, tuple[set[int], int] | None] = {}
 
     def note(self, operands: Sequence[Tensor], results: Sequence[Tensor], exposed: set[int]) -> None:
         """Records an inner call as it ends. It can't expose what it was given, or has itself computed on."""
         used = {*map(_edge, operands), *_feeding(results)}
         for position, edge in enumerate(map(_edge, results)):
-            self._makers.setdefault(edge, None if edge in used else (exposed, position))
+            self._producers.setdefault(edge, None if edge in used else (exposed, position))
 
     def expose(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> int:
-        """Counts the links of the outermost call, and adds those that it can to their makers' `exposed`."""
-        makers, self._makers = self._makers, {}  # the graph would keep the trace's tensors alive
+        """Counts the links of the outermost call, and adds those that it can to their producers' `exposed`."""
+        producers, self._producers = self._producers, {}  # the graph would keep the trace's tensors alive
         links = _feeding(results) - {*map(_edge, operands)}
-        for exposed, position in filter(None, map(makers.get, links)):
+        for exposed, position in filter(None, map(producers.get, links)):
             exposed.add(position)
         return len(links)
 
