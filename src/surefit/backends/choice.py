@@ -19,9 +19,8 @@ def choose_devices(
     """Returns the devices to run on. `cpu_chosen` says that the script told the framework to keep off the GPUs."""
     on_cpu, visible = platform == "cpu", os.environ.get("CUDA_VISIBLE_DEVICES")
     if settings.visible_gpus not in (None, visible):
-        seen = (
-            f"`--devices` set CUDA_VISIBLE_DEVICES to {settings.visible_gpus!r}, and the script set it to {visible!r}"
-        )
+        ours = settings.visible_gpus
+        seen = f"`--devices` set CUDA_VISIBLE_DEVICES to {ours!r}, and the script set it to {visible!r}"
         fix = "remove that line from the script, or leave out `--devices`"
         journal.add(finding("devices-unavailable", "the script chooses other GPUs", seen=seen, fix=fix))
     default = present[:1] if on_cpu or framework.lower() in settings.diagnosis.one_gpu_on else present

@@ -18,7 +18,7 @@ def report_whole_layers(model: Any, reasons: Mapping[Any, str], where: str, jour
     for layer, reason in reasons.items():
         names[reason].append(f"the operations between the layers of {layer.name}" if _is_a_block(layer) else layer.name)
     for reason, layers in names.items():
-        more = f" and {len(layers) - _LAYERS_NAMED} more" * (len(layers) > _LAYERS_NAMED)
+        more = f" and {len(layers) - _LAYERS_NAMED} more" if len(layers) > _LAYERS_NAMED else ""
         summary = f"in {model.name}, can't split {', '.join(layers[:_LAYERS_NAMED])}{more}"
         did = f"computing that on {where}: the right numbers, at the cost of moving the batch there and back"
         journal.add(finding("layer-runs-whole", summary, seen=reason, did=did))

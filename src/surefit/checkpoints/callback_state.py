@@ -134,9 +134,8 @@ def _save_file(callback: Any) -> Tree:
     if _is_a_log(callback) and Path(callback.filename).is_file():
         # The text and not its length, since the rerun's logger empties the file.
         text = np.fromfile(callback.filename, np.uint8)
-        return {
-            "log": {"text": text, "has_writer": callback.writer is not None, "wants_header": callback.append_header}
-        }
+        log = {"text": text, "has_writer": callback.writer is not None, "wants_header": callback.append_header}
+        return {"log": log}
     if isinstance(callback, keras.callbacks.ModelCheckpoint):
         path = Path(callback.filepath)
         is_kept = path.is_file() and path.stat().st_size <= _MOST_FILE_BYTES

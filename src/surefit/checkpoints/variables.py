@@ -77,9 +77,8 @@ def save(model: Any) -> Tree:
 
 def difference(model: Any, saved: Tree) -> str | None:
     for group, variables in of(model).items():
-        pairs = itertools.zip_longest(
-            (item["kind"] for item in saved[group]), map(_kind, variables), fillvalue="absent"
-        )
+        kinds = (item["kind"] for item in saved[group])
+        pairs = itertools.zip_longest(kinds, map(_kind, variables), fillvalue="absent")
         for number, (then, now) in enumerate(pairs, 1):
             if then != now:
                 return f"{group}: variable {number} was {then}, and is {now}"

@@ -63,6 +63,6 @@ def _first_difference(notes: list[Terms], drift: float) -> Verdict | None:
                 if pair := sketches.difference(ours.get(name), theirs.get(name), tolerance):
                     lines.append(f"{name}: {pair[0]} in rank 0, and {pair[1]} in rank {rank}")
             if lines:
-                more = [f"and {len(lines) - _DIFFERENCES_SHOWN} more"] * (len(lines) > _DIFFERENCES_SHOWN)
+                more = [f"and {len(lines) - _DIFFERENCES_SHOWN} more"] if len(lines) > _DIFFERENCES_SHOWN else []
                 return Verdict(topic, rank, "\n".join([*lines[:_DIFFERENCES_SHOWN], *more]))
     return None

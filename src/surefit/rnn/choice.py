@@ -19,7 +19,6 @@ from surefit.rnn.verdicts import ALWAYS, Verdict, Verdicts
 from surefit.rnn.workload import Workloads, steps_worth_timing
 
 _TOO_SHORT = "too few steps so far to repay timing a kernel"
-_ONE_LAYER_FIX = "nothing, if the step takes its second or forward-mode derivatives; otherwise report this"
 _USUAL_SIZES = 32, 64  # the rows and steps to time with, where a graph has never shown them
 _LONGER_FOR_A_LATER_RUN = 4
 
@@ -79,13 +78,9 @@ class Chooser:
             return None
 
         place, trial = framework.place(scope.devices), self._trial(together, recurrence, scope, sequences, mask)
+        backend, on_gpu = framework.NAME, place.platform != "cpu"
         routes = [
-            (
-                place.platform != "cpu" and stock.takes_cudnn(recurrence, framework.NAME, one, trial.has_mask),
-                framework.NAME,
-                one,
-            )
-            for one in together
+            (on_gpu and stock.takes_cudnn(recurrence, backend, one, trial.has_mask), backend, one) for one in together
         ]
         reversing = [route[-1] for route in routes if stock.reverses_output(*route)]
         is_swapped = is_one_call and stock.swaps_directions(*routes[0])
@@ -96,7 +91,7 @@ class Chooser:
         if differs or place.platform == "emulator":
             verdict: Verdict | None = self._verdicts.settled(trial, place, ALWAYS)
         else:
-            verdict = self._measured(trial, place, scope, "cudnn" if routes[0][0] else framework.NAME)
+            verdict = self._measured(trial, place, scope, "cudnn" if routes[0][0] else backend)
 
         kernels = self._verdicts.kernels(trial, place, verdict) if verdict and verdict.layout is not None else None
         self._journal.seconds_on_kernels += time.monotonic() - started
@@ -174,18 +169,16 @@ class Chooser:
 
     def note_fused(self, layer: Any, scope: StepScope, choice: Choice) -> None:
         plan = choice.kernels.plan
-        self._report_path(
-            layer, scope, "fused", ", ".join(filter(None, [f"{plan.recurrence} kernel {plan.layout}", choice.remark]))
-        )
+        remark = f", {choice.remark}" if choice.remark else ""
+        self._report_path(layer, scope, "fused", f"{plan.recurrence} kernel {plan.layout}{remark}")
 
     def note_failure(self, layer: Any, scope: StepScope, error: Exception) -> None:
         """Reports that a kernel failed. The layer stays stock from now on."""
         self._of(layer).has_failed = True
         self._report_path(layer, scope, "stock", "its kernel can't be used in this step")
         summary, did = f"{scope.name(layer)} can't use its fused kernel", "running it as stock, which is slower"
-        self._journal.add(
-            finding("kernel-step-failed", summary, seen=describe_error(error), did=did, fix=_ONE_LAYER_FIX)
-        )
+        fix = "nothing, if the step takes its second or forward-mode derivatives; otherwise report this"
+        self._journal.add(finding("kernel-step-failed", summary, seen=describe_error(error), did=did, fix=fix))
 
     def decline(self, layer: Any, scope: StepScope, reason: str) -> None:
         if self._report_path(layer, scope, "stock", reason) and reason != coverage.OWN_CHOICE:

@@ -57,9 +57,8 @@ class CpuPlan:
             )
             for operands in inputs.directions
         )
-        saved, results = zip(
-            *run_launch(call.kernels.forward, "float32", self._fields(call, inputs, wanted), wanted), strict=True
-        )
+        fields = self._fields(call, inputs, wanted)
+        saved, results = zip(*run_launch(call.kernels.forward, "float32", fields, wanted), strict=True)
         return list(results), saved
 
     def backward(

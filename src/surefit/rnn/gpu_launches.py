@@ -56,9 +56,8 @@ class GpuLaunches:
             saved = Saved(Result.like(projected, overwrite=True) if save else None, extra, tuple(before))
             given.append((own.recurrent_kernel, own.state_dropout, projected, own.recurrent_bias, own.initial))
             wanted.append((Results(outputs, tuple(map(Result.like, own.initial))), saved))
-        results, kept = zip(
-            *self._launch(call.kernels.forward, call, projected, inputs.mask, given, wanted), strict=True
-        )
+        made = self._launch(call.kernels.forward, call, projected, inputs.mask, given, wanted)
+        results, kept = zip(*made, strict=True)
         return list(results), kept
 
     def backward(

@@ -76,9 +76,8 @@ def one_pass(layer: Any, sequences: Any, mask: Any, trains: bool, jit: bool) -> 
 
     function: Callable[..., Any] = gradients if trains else outputs
     compiled = jax.jit(function) if jit else function
-    weights, others = (
-        [one.value for one in some] for some in (layer.trainable_variables, layer.non_trainable_variables)
-    )
+    weights = [variable.value for variable in layer.trainable_variables]
+    others = [variable.value for variable in layer.non_trainable_variables]
     return lambda: jax.block_until_ready(compiled(weights, sequences, others, mask))
 
 
@@ -106,11 +105,9 @@ def _forward(call: Call, inputs: Inputs, save: bool) -> tuple[list[Results], Any
     def on_device(inputs: Inputs) -> tuple[list[Results], Any]:
         return call.kernels.plan.forward(jnp, call, inputs, save)
 
-    if call.rows is None:
+    if (rows := call.rows) is None:
         return on_device(inputs)
-    results, saved = _sharded(on_device, call.rows, (_specs(inputs, call.rows),), call.rows.spec)(
-        _pad(inputs, call.rows)
-    )
+    results, saved = _sharded(on_device, rows, (_specs(inputs, rows),), rows.spec)(_pad(inputs, rows))
     return jax.tree.map(lambda array: array[: len(inputs.sequences)], results), saved
 
 

@@ -53,12 +53,10 @@ def recurrent_weights_gradients(
     for start, end in zip(starts, [*starts[1:], cell.gates], strict=True):
         is_last = end == cell.gates
         vectors = extra if is_last and cell.last_gate_is_late else states
-        d_products = (
-            d_last_product if is_last and cell.last_product_is_apart else d_sums[..., start * units : end * units]
-        )
-        shares.append(
-            xp.einsum("bth,btk->hk", _dropped(vectors, None if dropout is None else dropout[:, start]), d_products)
-        )
+        is_apart = is_last and cell.last_product_is_apart
+        d_products = d_last_product if is_apart else d_sums[..., start * units : end * units]
+        dropped = _dropped(vectors, None if dropout is None else dropout[:, start])
+        shares.append(xp.einsum("bth,btk->hk", dropped, d_products))
     if operands.recurrent_bias is None:
         return _side_by_side(xp, shares), None
     d_biases = [xp.sum(d_sums, (0, 1))[:-units], xp.sum(d_last_product, (0, 1))]

@@ -25,7 +25,6 @@ Passes = Callable[[Inputs], list[Any]]
 """A function that gives the results of inference and of training, and the gradients, as `with_gradients` does."""
 
 _FEATURES = 3
-_GO_BACKWARDS = (False, True)
 _REPEATS = 3  # XLA may record the first run as a CUDA graph and replay it
 _CANDIDATE_GATE = 2  # in a GRU and an LSTM, the one whose sum goes through `activation`
 _EPSILON = 1e-7
@@ -59,9 +58,8 @@ def largest_error(backend: str, place: Place, plan: Plan, image: bytes) -> float
     framework = None if place.platform == "cpu" else load_framework(backend)
     register = framework.register if framework else functools.partial(numpy_launch.register, threads=rows)
     device = None if place.platform == "cpu" else place.open()
-    call = Call(
-        Kernels(plan, *(register(plan.load(device, image, name)) for name in KERNEL_NAMES)), _GO_BACKWARDS, True
-    )
+    kernels = Kernels(plan, *(register(plan.load(device, image, name)) for name in KERNEL_NAMES))
+    call = Call(kernels, go_backwards=(False, True), return_sequences=True)
     passes = _through(framework, place, call) if framework else functools.partial(_directly, call)
 
     def expected(inputs: Inputs) -> list[Any]:
@@ -75,10 +73,8 @@ def largest_error(backend: str, place: Place, plan: Plan, image: bytes) -> float
             errors.append(float(np.linalg.norm(got - want) / np.linalg.norm(want)))
         for gradient, array in zip(found[2 * len(results) :], present(inputs.differentiable()), strict=True):
             direction = random.choice([-1.0, 1.0], array.shape)
-            perturbed = rebuild(
-                inputs, (one + _EPSILON * direction if one is array else one for one in flatten(inputs))
-            )
-            change = sum(np.sum((new - old) * (old + 1)) for new, old in zip(expected(perturbed), results, strict=True))
+            moved = rebuild(inputs, (one + _EPSILON * direction if one is array else one for one in flatten(inputs)))
+            change = sum(np.sum((new - old) * (old + 1)) for new, old in zip(expected(moved), results, strict=True))
             errors.append(float(abs(np.sum(gradient * direction) - change / _EPSILON) / np.linalg.norm(gradient)))
     return float(np.max(errors))  # unlike the built-in, this keeps a NaN
 
@@ -110,10 +106,8 @@ def _through(framework: Framework, place: Place, call: Call) -> Passes:
     def passes(inputs: Inputs) -> list[Any]:
         with framework.computing_on(place, exactly=True):
             inputs = rebuild(inputs, map(on_device, flatten(inputs)))
-            return [
-                ops.convert_to_numpy(ops.cast(one, "float32"))
-                for one in function(present(inputs.differentiable()), inputs)
-            ]
+            found = function(present(inputs.differentiable()), inputs)
+            return [ops.convert_to_numpy(ops.cast(one, "float32")) for one in found]
 
     return passes
 

@@ -156,5 +156,5 @@ def _test_in_child(backend: str, place: Place, plan: Plan, image: bytes) -> byte
         raise SelfTestError(f"the test was stopped after {_SELF_TEST_SECONDS} s") from None
     if child.returncode:
         stderr = child.stderr.decode(errors="replace")[-400:]
-        raise SelfTestError(f"the test exited with {child.returncode}: {last_words}")
+        raise SelfTestError(f"the test exited with {child.returncode}: {stderr}")
     return child.stdout.splitlines()[-1]

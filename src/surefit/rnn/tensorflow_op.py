@@ -120,9 +120,8 @@ def _second_derivatives(call: Call, inputs: Inputs, both: Sequence[Any], dd_tens
             inner.watch(tensors)
             results = _plain(call, inputs.with_arrays(tensors))
         d_tensors = inner.gradient(results, tensors, d_results, unconnected_gradients="zero")
-    targets, dd_given = zip(
-        *(pair for pair in zip(d_tensors, dd_tensors, strict=True) if pair[1] is not None), strict=True
-    )
+    pairs = [(d, dd) for d, dd in zip(d_tensors, dd_tensors, strict=True) if dd is not None]
+    targets, dd_given = zip(*pairs, strict=True)
     return outer.gradient(list(targets), both, list(dd_given), unconnected_gradients="zero")
 
 

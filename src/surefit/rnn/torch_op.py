@@ -91,6 +91,8 @@ def one_pass(layer: Any, sequences: Any, mask: Any, trains: bool, jit: bool) -> 
 
 @dataclass(frozen=True)
 class _StaticArguments:
+    """The arguments of `_Recur` that aren't tensors."""
+
     call: Call
     like_inputs: Inputs
     save: bool
@@ -113,22 +115,18 @@ class _Recur(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *d_flat: Any) -> tuple[Any, ...]:
-        static = context.static
+        static, call = context.static, context.static.call
         inputs, saved = rebuild((static.like_inputs, context.like_saved), iter(context.saved_tensors))
-        d_results, needs = (
-            rebuild(_like_results(inputs), iter(d_flat)),
-            rebuild(inputs, iter(context.needs_input_grad[1:])),
-        )
+        d_results = rebuild(_like_results(inputs), iter(d_flat))
+        needs = rebuild(inputs, iter(context.needs_input_grad[1:]))
         wanted = Wanted(needs.sequences, any(need for own in needs.directions for need in own.weights))
         with _own_precision(inputs.sequences.device):
             try:
                 if torch.is_grad_enabled():
                     raise KernelError("a second derivative doesn't pass through a kernel")
-                return None, *flatten(
-                    static.call.kernels.plan.backward(torch, static.call, inputs, saved, d_results, wanted)
-                )
+                return None, *flatten(call.kernels.plan.backward(torch, call, inputs, saved, d_results, wanted))
             except Exception as error:
-                gradients = _plain_gradients(static.call, inputs, d_results)
+                gradients = _plain_gradients(call, inputs, d_results)
                 static.on_fallback(error)
                 return None, *gradients
 

@@ -110,11 +110,8 @@ def _set_up(trial: Trial) -> tuple[Any, Any, Any]:
 
     Every step counts in the mask, which favours stock Keras: cuDNN takes such a mask, and a kernel skips nothing.
     """
-    fixed = {
-        "kernel_initializer": "zeros",
-        "recurrent_initializer": "zeros",
-        "seed": 1,
-    }  # or it would draw from `random`
+    # Without these, it would draw from `random`.
+    fixed = {"kernel_initializer": "zeros", "recurrent_initializer": "zeros", "seed": 1}
     layer, *backward = (getattr(keras.layers, kind)(**options, **fixed) for kind, options in json.loads(trial.options))
     if backward:
         layer = keras.layers.Bidirectional(layer, backward_layer=backward[0], dtype=layer.dtype_policy.name)

@@ -110,9 +110,8 @@ class Verdicts:
             assert self._peers
             kernels = self.kernels(trial, place, verdict)
             if not self._peers.agree(_program_of(kernels), lambda notes: None not in notes and len({*notes}) == 1):
-                verdict = Verdict(
-                    None, kernels if isinstance(kernels, str) else "another process lacks the same kernel"
-                )
+                reason = kernels if isinstance(kernels, str) else "another process lacks the same kernel"
+                verdict = Verdict(None, reason)
         self._record().verdicts.setdefault(trial.layer, {})[trial.batch] = verdict
         return verdict
 

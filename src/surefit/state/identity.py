@@ -54,17 +54,15 @@ def difference(then: Identity, now: Identity) -> str | None:
         for name in {**then, **now}
         if then.get(name) != now.get(name)
     ]
-    more = [f"and {len(lines) - _DIFFERENCES_SHOWN} more"] * (len(lines) > _DIFFERENCES_SHOWN)
+    more = [f"and {len(lines) - _DIFFERENCES_SHOWN} more"] if len(lines) > _DIFFERENCES_SHOWN else []
     return "\n".join(lines[:_DIFFERENCES_SHOWN] + more) or None
 
 
 def is_stream(leaf: Any) -> bool:
     """Whether this part of a fit's data is neither an array, a PyDataset nor a DataLoader that can be read again."""
-    if loaders.is_indexed(leaf):
+    if leaf is None or isinstance(leaf, keras.utils.PyDataset | int | float | str):
         return False
-    return not (
-        leaf is None or isinstance(leaf, keras.utils.PyDataset | int | float | str) or fingerprints.is_table(leaf)
-    )
+    return not (loaders.is_indexed(leaf) or fingerprints.is_table(leaf))
 
 
 def _settings(path: str, value: Any) -> Identity:

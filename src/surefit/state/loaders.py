@@ -50,10 +50,10 @@ def doubts(data: Any) -> list[str]:
     """Why the batches after a resume may not be the interrupted run's."""
     if not (is_indexed(data) and data.num_workers):
         return []
-    return [
-        *["the DataLoader's persistent workers have lost their random states"] * data.persistent_workers,
-        *["the DataLoader's workers deliver in no fixed order"] * (not getattr(data, "in_order", True)),
-    ]
+    found = ["the DataLoader's persistent workers have lost their random states"] if data.persistent_workers else []
+    if not getattr(data, "in_order", True):
+        found.append("the DataLoader's workers deliver in no fixed order")
+    return found
 
 
 def _samplers(loader: Any) -> list[Any]:

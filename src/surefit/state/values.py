@@ -121,12 +121,8 @@ class Encoder:
         if kind in _MAPPINGS.values():
             return ["mapping", kind.__name__, len(value), self._each(value.items())]
         if kind is collections.defaultdict:
-            return [
-                "mapping",
-                getattr(value.default_factory, "__name__", "") + "s",
-                len(value),
-                self._each(value.items()),
-            ]
+            name = getattr(value.default_factory, "__name__", "") + "s"
+            return ["mapping", name, len(value), self._each(value.items())]
         if kind is PosixPath:
             return ["path", str(value)]
         if kind is bytes:

@@ -135,9 +135,7 @@ class Files:
         with self._reporting_timeout(where, f"going on without rank {rank}"):
             note = self._order.note_of(rank, turn)
         if raises and note and "error" in note:
-            raise _rebuild_error(
-                note["error"], f"It was raised in rank {rank}, which writes {note['path']} for this one."
-            )
+            raise _as_error(note["error"], f"It was raised in rank {rank}, which writes {note['path']} for this one.")
         return note
 
     @contextlib.contextmanager
@@ -203,7 +201,7 @@ def _describe(error: BaseException) -> Note:
     return {"kind": kind.__name__, "text": str(error), "errno": getattr(error, "errno", None)}
 
 
-def _rebuild_error(described: Note, origin: str) -> BaseException:
+def _as_error(described: Note, origin: str) -> BaseException:
     """Rebuilds an error as its nearest built-in class, so the script's `except` takes one branch in all processes."""
     try:
         error: BaseException = getattr(builtins, described["kind"])(described["text"])

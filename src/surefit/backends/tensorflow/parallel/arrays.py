@@ -64,9 +64,8 @@ def _hook_validation_split(original: Function) -> Function:
 
 def _as_view(leaf: Any) -> Any:
     is_on_the_host = isinstance(leaf, tf.Tensor) and "CPU" in leaf.device and leaf.dtype.is_numpy_compatible
-    return (
-        np.asarray(memoryview(leaf)) if is_on_the_host and np.dtype(leaf.dtype.as_numpy_dtype).kind in "iuf" else leaf
-    )
+    is_viewable = is_on_the_host and np.dtype(leaf.dtype.as_numpy_dtype).kind in "iuf"
+    return np.asarray(memoryview(leaf)) if is_viewable else leaf
 
 
 class _Hdf5Rows:

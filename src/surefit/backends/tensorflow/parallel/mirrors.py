@@ -47,10 +47,8 @@ def as_one_device(strategy: Any) -> Iterator[None]:
 
 def _sync_copies(variable: Any) -> None:
     first, *others = distribute.copies(variable)
-    is_a_sum_of_copies = (variable.synchronization, variable.aggregation) == (
-        tf.VariableSynchronization.ON_READ,
-        tf.VariableAggregation.SUM,
-    )
+    is_synced_on_read = variable.synchronization == tf.VariableSynchronization.ON_READ
+    is_a_sum_of_copies = is_synced_on_read and variable.aggregation == tf.VariableAggregation.SUM
     for other in () if is_a_sum_of_copies else others:
         other.assign(first)
 

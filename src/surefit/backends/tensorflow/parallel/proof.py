@@ -23,12 +23,8 @@ Result = TypeVar("Result")
 _ONLY_RESHAPES = {"Reshape", "Identity", "EnsureShape", "ExpandDims", "Squeeze", "BroadcastTo"}
 _NEEDS_NO_VALUES = {"Shape", "Size", "Rank", "ZerosLike", "OnesLike"}
 _READS = {
-    "ReadVariableOp",
-    "ResourceGather",
-    "VariableShape",
-    "LookupTableFindV2",
-    "LookupTableSizeV2",
-    "CheckNumerics",
+    *("ReadVariableOp", "ResourceGather", "VariableShape"),
+    *("LookupTableFindV2", "LookupTableSizeV2", "CheckNumerics"),
 }
 _HOST_CALLBACKS = {"PyFunc", "EagerPyFunc", "PrintV2"}  # they run on each device, as under a strategy
 

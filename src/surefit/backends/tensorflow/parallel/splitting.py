@@ -197,11 +197,9 @@ class Splitter:
 
     def _pieces_of(self, whole: Any) -> SplitTensor:
         """The pieces of `whole`. A new cut isn't remembered, since a tape that needs it may not be recording yet."""
-        return (
-            self._joined[whole.ref()][0]
-            if whole.ref() in self._joined
-            else split_rows(whole, len(self.op_placer.devices))
-        )
+        if whole.ref() in self._joined:
+            return self._joined[whole.ref()][0]
+        return split_rows(whole, len(self.op_placer.devices))
 
     def _join(self, layer: Any, pieces: list[Any], sources: list[Any]) -> Any:
         if not sources:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import keras
 import numpy as np
@@ -94,16 +94,20 @@ def _is_numeric_array(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
 
 
-class CallHandler(Protocol):
-    """What the hooks hand to, while a step runs."""
+class CallHandler:
+    """Takes what the hooks intercept while a step runs. By default, Keras's own code runs."""
 
-    def call(self, call: LayerCall) -> Any: ...
+    def call(self, call: LayerCall) -> Any:
+        return call.run()
 
-    def moments(self, stock: Function, layer: Any, inputs: Tensor, mask: Tensor | None) -> Any: ...
+    def moments(self, stock: Function, layer: Any, inputs: Tensor, mask: Tensor | None) -> Any:
+        return stock(inputs, mask)
 
-    def dropout_mask(self, stock: Function, like: Tensor) -> Any: ...
+    def dropout_mask(self, stock: Function, like: Tensor) -> Any:
+        return stock(like)
 
-    def note(self, event: str) -> None: ...
+    def note(self, event: str) -> None:
+        """Hears of an event that is no operation. Outside a split call, any is allowed."""
 
 
 handler: ContextVar[CallHandler | None] = ContextVar("surefit_torch_handler", default=None)

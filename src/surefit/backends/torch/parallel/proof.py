@@ -57,12 +57,12 @@ class PlanNode:
     """How the layer runs. A watched layer's operations are compared with the proven ones at each call."""
     operands: list[Kind] = field(default_factory=list)
     results: list[Kind] = field(default_factory=list)
-    events: "list[Expected | Stage]" = field(default_factory=list)
+    events: "list[ExpectedOp | PlanNode]" = field(default_factory=list)
     reason: str = ""
     """Why it runs whole."""
     exposed: Collection[int] = ()
 
-    def walk(self) -> Iterator["Stage"]:
+    def walk(self) -> Iterator["PlanNode"]:
         yield self
         for event in self.events:
             if isinstance(event, PlanNode):
@@ -111,7 +111,7 @@ class _Proof:
             reason = ""
         except UnprovenError as error:
             how, events, reason = "whole", [], _reason(error)
-        why = f"the results of {name} can't be cut by rows" + f", as {reason}" * bool(reason)
+        why = f"the results of {name} can't be cut by rows" + (f", as {reason}" if reason else "")
         results = self._tensors(small.results, large.results, why)
         require(not (reason and small.changes_operand), f"{name} changes its argument in place")
         return PlanNode(small.layer, how, operands, results, events, reason, small.exposed)
@@ -126,7 +126,7 @@ class _Proof:
 
     def _events(
         self, small: TracedCall, large: TracedCall, operands: list[Kind]
-    ) -> tuple[Any, "list[Expected | Stage]"]:
+    ) -> tuple[Any, "list[ExpectedOp | PlanNode]"]:
         if fault := small.fault or large.fault or self._faults.get(small.layer):
             raise UnprovenError(fault)
         if small.is_opaque or large.is_opaque:
@@ -158,9 +158,8 @@ class _Proof:
         except UnprovenError as error:
             raise UnprovenError(str(error) or f"it may mix rows in `{name}`") from None
         if name in rules.DRAWS and (axis := results[0].axis) is not None:
-            return ExpectedOp(
-                small.signature, RandomDraw(axis, tuple(key for key in arguments if with_rows(arguments[key])))
-            )
+            operands = tuple(key for key in arguments if with_rows(arguments[key]))
+            return ExpectedOp(small.signature, RandomDraw(axis, operands))
         return ExpectedOp(small.signature)
 
 

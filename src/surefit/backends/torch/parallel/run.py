@@ -10,7 +10,7 @@ from torch import Tensor
 
 from surefit.backends.layer_calls import merge_moments
 from surefit.backends.torch.parallel import draws, sharding
-from surefit.backends.torch.parallel.calls import LayerCall, replace_tensors, run_with, tensors_of
+from surefit.backends.torch.parallel.calls import CallHandler, LayerCall, replace_tensors, run_with, tensors_of
 from surefit.backends.torch.parallel.observer import Observer, name_of, signature_of
 from surefit.backends.torch.parallel.proof import ExpectedOp, PlanNode
 from surefit.backends.torch.parallel.rules import Kind
@@ -36,15 +36,11 @@ class _Cursor:
     remaining: Iterator[ExpectedOp | PlanNode]
 
 
-class Run:
+class Run(CallHandler):
     """One execution of a plan, which checks that each layer does what was proven."""
 
     def __init__(
-        self,
-        window: Window,
-        weights: Weights,
-        run_whole: Callable[[LayerCall], Any],
-        on_own_numbers: Callable[[], None],
+        self, window: Window, weights: Weights, run_whole: Function, on_own_numbers: Callable[[], None]
     ) -> None:
         self._window, self._weights = window, weights
         self._run_whole, self._on_own_numbers = run_whole, on_own_numbers
@@ -147,9 +143,10 @@ class Run:
             inputs, mask = inputs[first:], None if mask is None else keras.ops.convert_to_tensor(mask)[first:]
             mean, variance = stock(inputs, mask)
             if mask is None:
-                count = torch.full_like(mean, has_rows * inputs.numel() // mean.numel())
+                count = torch.full_like(mean, inputs.numel() // mean.numel())
             else:
-                count = mask.bool().unsqueeze(-1).expand_as(inputs).sum(axes).view_as(mean).to(mean.dtype) * has_rows
+                count = mask.bool().unsqueeze(-1).expand_as(inputs).sum(axes).view_as(mean).to(mean.dtype)
+            count = count if has_rows else torch.zeros_like(count)
             one_row_each = Window(window.group, window.group.size, 1)
             parts = sharding.leave(torch.stack([count, mean, variance])[None], 0, one_row_each).unbind(1)
             merged = torch.stack(merge_moments(parts[0], parts[1], parts[2], lambda terms: terms.sum(0)))

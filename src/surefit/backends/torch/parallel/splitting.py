@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import torch
 
-from surefit.backends.torch.parallel.calls import LayerCall, handler, is_stock, run_with
+from surefit.backends.torch.parallel.calls import CallHandler, LayerCall, handler, is_stock, run_with
 from surefit.backends.torch.parallel.effects import SideEffects
 from surefit.backends.torch.parallel.group import Group
 from surefit.backends.torch.parallel.proof import CUSTOM_GRADIENT, Plan, PlanNode, plan_call
@@ -30,7 +30,7 @@ _MOST_DEVIATIONS = 3
 _MOST_PLANS = 1024
 
 
-class Splitter:
+class Splitter(CallHandler):
     """Plans and runs the layer calls of one of a model's step functions."""
 
     def __init__(self, model: Any, group: Group, journal: Journal, have_all_failed: Callable[[int], bool]) -> None:
@@ -70,7 +70,8 @@ class Splitter:
                 break
             effects = SideEffects(plan.changeable, plan.written)
             try:
-                results = self._split(plan, splittable)
+                run = Run(plan.window, self._weights[layer], self._whole, self._report_own_numbers)
+                results = run.execute(plan.root, splittable)
                 break
             except DeviationError as deviation:
                 effects.roll_back()
@@ -100,10 +101,6 @@ class Splitter:
             self._plans[key] = plan_call(call, self._group, unstable)
         return key, self._plans[key]
 
-    def _split(self, plan: Plan, call: LayerCall) -> Any:
-        run = Run(plan.window, self._weights[call.layer], self._whole, self._report_own_numbers)
-        return run.execute(plan.root, call)
-
     def _whole(self, call: LayerCall, splits_within: bool = True) -> Any:
         """Runs a call on the whole batch.
 
@@ -126,15 +123,6 @@ class Splitter:
         summary = f"{self._model.name} draws other random numbers than it would on one device"
         seen = "dropout or noise on a tensor too large for each device to draw the whole batch's"
         self._journal.add(finding("random-draws-differ", summary, seen=seen))
-
-    def moments(self, stock: Function, layer: Any, inputs: Any, mask: Any) -> Any:
-        return stock(inputs, mask)
-
-    def dropout_mask(self, stock: Function, like: Any) -> Any:
-        return stock(like)
-
-    def note(self, event: str) -> None:
-        """Outside a split call, anything goes."""
 
 
 def _current() -> Any:

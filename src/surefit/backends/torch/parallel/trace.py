@@ -13,6 +13,7 @@ from torch import Tensor
 
 from surefit.backends.torch.parallel.calls import (
     MASKED,
+    CallHandler,
     LayerCall,
     is_known_recurrence,
     is_stock,
@@ -62,7 +63,7 @@ class TracedCall:
 
     layer: Any
     operands: list[Any]
-    events: "list[Operation | Visit]" = field(default_factory=list)
+    events: "list[TracedOp | TracedCall]" = field(default_factory=list)
     results: list[Any] = field(default_factory=list)
     fault: str | None = None
     """Why it can't be split, whatever its operations are."""
@@ -124,7 +125,7 @@ def _refuse_to_unpack(nothing: None) -> Tensor:
     raise RuntimeError("it takes a gradient")
 
 
-class _Recorder:
+class _Recorder(CallHandler):
     """Handles the layer calls and operations of a trace, and records them."""
 
     def __init__(self, effects: SideEffects, rows: int, opaque_rows: int) -> None:
@@ -217,9 +218,6 @@ class _Recorder:
             arguments = {"inputs": self._describe(inputs), "mask": self._describe(mask)}
             self._current.events.append(TracedOp(MOMENTS, arguments, self._describe(results), MOMENTS))
         return results
-
-    def dropout_mask(self, stock: Function, like: Tensor) -> Any:
-        return stock(like)
 
     def note(self, event: str) -> None:
         if self._observer.is_on:
