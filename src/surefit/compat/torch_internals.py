@@ -27,6 +27,8 @@ NAMES = (
     *(Target("torch.overrides", name) for name in ("_get_current_function_mode", "_pop_mode_temporarily")),
     *(Target(_python_dispatch.__name__, name) for name in ("_get_current_dispatch_mode", "_pop_mode_temporarily")),
 )
+OP_SYNONYMS = {"_unsafe_view": "view", "lift_fresh_copy": "lift_fresh"}
+ITEM_OP = "_local_scalar_dense"  # what `Tensor.item` runs
 
 _overrides: Any = torch.overrides
 _dispatch: Any = _python_dispatch

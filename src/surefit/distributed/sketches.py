@@ -13,7 +13,7 @@ FEW, MANY = 1 << 12, 1 << 20
 """How many elements are read of an array that comes often, and of one that comes once."""
 
 Sketch = str | list[Any]
-"""A text that must be equal; or such a text, a projection's two coordinates, the norm, and the dtype's precision."""
+"""A fingerprint: a text that must be equal, alone or with a projection's two coordinates, the norm and a precision."""
 
 
 class Sample:

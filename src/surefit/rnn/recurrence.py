@@ -40,7 +40,7 @@ CELLS = {
 
 @dataclass(frozen=True)
 class Recurrence:
-    """All that a kernel may be specialised on. Rows, steps, direction and mask are run-time arguments."""
+    """A cell and the options that a kernel may be specialised on. Rows, steps, direction and mask come at run time."""
 
     cell: str
     units: int
@@ -91,7 +91,7 @@ class Operands(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """All that one launch reads."""
+    """The arrays that one launch reads."""
 
     sequences: Any
     """[B, T, F]"""

@@ -1,7 +1,7 @@
 """Splits the layer calls of one trace of a step.
 
-The outermost call that can be split is, with all that is inside it. One that can't runs whole, and the same goes for
-the calls that it makes. Consecutive split calls hand their pieces straight on.
+The outermost call that can be split is, with all that is inside it. One that can't runs whole, and the calls that it
+makes are tried in turn. Consecutive split calls hand their pieces straight on.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ class SplitTensor:
 
 
 def split_rows(whole: Any, count: int) -> SplitTensor:
-    """Cuts a batch by rows. A device with no row of its own repeats the last, since cuDNN refuses an empty batch."""
+    """Splits a batch. A device with no row of its own repeats the last one, since cuDNN refuses an empty batch."""
     # The proof knew no number of rows, so the layer must not see one now.
     rows = tf.compat.v1.placeholder_with_default(tf.shape(whole)[0], [])
     indices = tf.range(count + 1)
@@ -74,7 +74,7 @@ class _Unsynchronized:
         return getattr(self._layer, name)
 
 
-def whole_moments(
+def _whole_moments(
     moments: Callable[..., Any], inputs: SplitTensor, mask: SplitTensor | None, dtype: Any, op_placer: OpPlacer
 ) -> Any:
     """Returns the whole batch's moments. `moments(inputs, mask)` is Keras's own, and runs on each piece."""
@@ -196,7 +196,7 @@ class Splitter:
             return replace_tensors(results[0], lambda piece: joined[piece.ref()])
 
     def _pieces_of(self, whole: Any) -> SplitTensor:
-        """The pieces of `whole`. A new cut isn't remembered, since a tape that needs it may not be recording yet."""
+        """The pieces of `whole`. A new split isn't kept, since a tape that needs it may not be recording yet."""
         if whole.ref() in self._joined:
             return self._joined[whole.ref()][0]
         return split_rows(whole, len(self.op_placer.devices))
@@ -234,7 +234,7 @@ class Splitter:
         if self._moments is None:
             with self.op_placer.in_role(Role.SPLIT_OR_JOIN):
                 own, own_mask = self._splits[whole.ref()], None if mask is None else self._splits[whole_mask.ref()]
-                self._moments = whole_moments(stock, own, own_mask, inputs.dtype, self.op_placer)
+                self._moments = _whole_moments(stock, own, own_mask, inputs.dtype, self.op_placer)
         return self._moments
 
 

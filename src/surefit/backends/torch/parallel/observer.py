@@ -17,7 +17,6 @@ _ON_GRADIENTS = ("register_hook", "retain_grad", "backward", "grad")
 _UNSEEN_BY_DISPATCH = {*READS, *_ON_GRADIENTS, "__set__"}
 _COPIES = ("clone", "detach", "alias")
 """The operations that are ignored: whether they run depends on strides, and they can't mix rows."""
-_SYNONYMS = {"_unsafe_view": "view", "lift_fresh_copy": "lift_fresh"}
 
 OnOperation = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -71,6 +70,8 @@ class _FunctionMode(TorchFunctionMode):
 
 
 class _DispatchMode(torch_internals.DispatchMode):
+    """The mode that hands each dispatched operation to the observer."""
+
     def __init__(self, observer: Observer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._observer = observer
@@ -88,11 +89,11 @@ def name_of(operation: Any) -> str | None:
     if operation.namespace != "aten":
         return f"{operation.namespace}::{name}"
     name = name if name.endswith("__") else name.removesuffix("_")
-    return None if name in _COPIES else _SYNONYMS.get(name, name)
+    return None if name in _COPIES else torch_internals.OP_SYNONYMS.get(name, name)
 
 
 def signature_of(operation: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
-    """All of an operation that a proof depends on. Of a factor, such as a rate, that is only whether it is zero."""
+    """The parts of an operation that a proof depends on. Of a factor, such as a rate, only whether it is zero counts."""
     name, given = name_of(operation), torch_internals.by_name(operation, arguments, keywords)
     if name == "lift_fresh" and arguments[0].ndim == 0:
         return name, bool(arguments[0])

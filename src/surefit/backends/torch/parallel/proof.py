@@ -18,7 +18,7 @@ from surefit.backends.torch.parallel.observer import READS
 from surefit.backends.torch.parallel.rules import Kind, TraceSizes, UnprovenError, Varies, require, with_rows
 from surefit.backends.torch.parallel.sharding import Window
 from surefit.backends.torch.parallel.trace import MOMENTS, Trace, TracedCall, TracedOp, trace
-from surefit.compat import keras_common
+from surefit.compat import keras_common, torch_internals
 from surefit.findings import describe_error
 
 CUSTOM_GRADIENT = "a custom gradient"
@@ -141,7 +141,7 @@ class _Proof:
                 require(isinstance(one, TracedOp) and isinstance(other, TracedOp) and one.name == other.name)
                 assert isinstance(one, TracedOp) and isinstance(other, TracedOp)
                 events.append(expected := self._operation(one, other))
-                is_watched |= bool(expected.draw) or one.name in (*READS, "_local_scalar_dense")
+                is_watched |= bool(expected.draw) or one.name in (*READS, torch_internals.ITEM_OP)
         require(len(small.events) == len(large.events))
         if is_watched:
             return "watched", events

@@ -142,7 +142,7 @@ def _along_dim(arguments: Arguments, result: Kind) -> None:
 
 
 def _all_along_dim(arguments: Arguments, result: Kind) -> None:
-    """As `_along_dim`, but every tensor must have rows. One without would be paired with them by position."""
+    """The rule along given axes where every tensor must have rows: one without would be paired by position."""
     require(all(leaf.axis is not None for leaf in flatten(list(arguments.values())) if isinstance(leaf, Kind)))
     _along_dim(arguments, result)
 

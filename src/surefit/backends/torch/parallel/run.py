@@ -1,4 +1,4 @@
-"""Carries out a plan: one layer call, on this process's window of the rows."""
+"""Executes a plan: one layer call, on this process's window of the rows."""
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass

@@ -120,7 +120,7 @@ def _for_those_present(function: _Map, gradients: Sequence[Tensor | None]) -> li
 
 
 def _map_gradients(forward: _Map, backward: _Map, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Maps gradients. A vectorised Jacobian passes a stack of them as one, which no collective takes: it is undone."""
+    """Maps gradients, one at a time where a vectorised Jacobian passes a stack as one, which no collective takes."""
     stacks = [torch_internals.unbatched(gradient) for gradient in gradients]
     count = max((len(stack) for stack in stacks if stack is not None), default=0)
     if not count:

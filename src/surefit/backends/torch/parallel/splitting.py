@@ -1,7 +1,7 @@
 """Splits the layer calls of a model's steps.
 
-The outermost call that can be split is, with all that is inside it. One that can't runs whole, and the same goes for
-the calls that it makes.
+The outermost call that can be split is, with all that is inside it. One that can't runs whole, and the calls that it
+makes are tried in turn.
 """
 
 import collections
