@@ -1,7 +1,8 @@
-"""Private names in torch's dispatcher and autograd."""
+"""Private names in torch's dispatcher, autograd and process groups."""
 
 import contextlib
 import ctypes
+import datetime
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -26,14 +27,17 @@ NAMES = (
     *(Target("torch.overrides", name) for name in ("_get_current_function_mode", "_pop_mode_temporarily")),
     *(Target(_python_dispatch.__name__, name) for name in ("_get_current_dispatch_mode", "_pop_mode_temporarily")),
 )
+OP_SYNONYMS = {"_unsafe_view": "view", "lift_fresh_copy": "lift_fresh"}
+ITEM_OP = "_local_scalar_dense"  # what `Tensor.item` runs
 
 _overrides: Any = torch.overrides
 _dispatch: Any = _python_dispatch
 _urgencies = itertools.count(1 << 62)
+_distributed: Any = torch.distributed
 
 
 def native_library() -> ctypes.CDLL:
-    """Its symbols include those of the libraries that it links, such as OpenMP's."""
+    """torch's native library. Its symbols include those of the libraries that it links, such as OpenMP's."""
     return ctypes.CDLL(torch._C.__file__)
 
 
@@ -48,13 +52,13 @@ def without_innermost_modes() -> Iterator[None]:
 
 
 def saved_tensors_packer() -> Any:
-    """None, unless saving for the backward pass is hooked, as it is under activation checkpointing."""
+    """The hook that packs tensors for the backward pass, if there is one, as under activation checkpointing."""
     hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks and hooks[0]
 
 
 def is_transformed() -> bool:
-    """By `torch.func`, or by differentiating in forward mode."""
+    """Whether this runs under `torch.func`, or is differentiated in forward mode."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
@@ -68,7 +72,7 @@ def batched(stack: torch.Tensor) -> torch.Tensor:
 
 
 def on_custom_function(notify: Callable[[], None]) -> contextlib.ExitStack:
-    """`Function.apply` ends in its parent's, so this also catches a caller that has bound it long before."""
+    """Calls `notify` at each `Function.apply`. Hooking the parent's also catches a caller that bound it long before."""
     parent = _ABOVE_FUNCTION.find()
 
     def apply(kind: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -82,7 +86,7 @@ def on_custom_function(notify: Callable[[], None]) -> contextlib.ExitStack:
 
 
 def run_when_ready(node: Any) -> None:
-    """Of the nodes that are ready, autograd runs the newest first."""
+    """Has autograd run `node` as soon as it can. Of the nodes that are ready, it runs the newest first."""
     node._set_sequence_nr(next(_urgencies))
 
 
@@ -95,12 +99,12 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
-    """Each counts the changes in place."""
+    """Each tensor's count of changes in place."""
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def by_name(operation: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-    """With the defaults."""
+    """An operation's arguments by name, with the defaults."""
     defaults = _defaults(operation)
     return {**defaults, **dict(zip(defaults, arguments, strict=False)), **keywords}
 
@@ -120,3 +124,23 @@ def written_parameters(operation: Any) -> list[str]:
     names = [one.name for one in operation._schema.arguments if one.alias_info and one.alias_info.is_write]
     # Batch normalisation doesn't declare that it updates its statistics.
     return names + [name for name in ("running_mean", "running_var") if name in _defaults(operation)]
+
+
+def gloo(store: Any, rank: int, size: int, timeout: datetime.timedelta, address: str | None) -> Any:
+    """Makes a gloo group that isn't the default one. Without an `address` to listen at, gloo chooses."""
+    backend = _distributed.ProcessGroupGloo
+    if address is None:
+        return backend(store, rank, size, timeout)
+    options = backend._Options()
+    options._timeout, options._devices = timeout, [backend.create_device(hostname=address)]
+    return backend(store, rank, size, options)
+
+
+def nccl(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    options = _distributed.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return _distributed.ProcessGroupNCCL(store, rank, size, options)
+
+
+def gather_into(backend: Any, joined: torch.Tensor, own: torch.Tensor) -> Any:
+    return backend._allgather_base(joined, own)

@@ -19,7 +19,6 @@ from surefit.rnn.verdicts import ALWAYS, Verdict, Verdicts
 from surefit.rnn.workload import Workloads, steps_worth_timing
 
 _TOO_SHORT = "too few steps so far to repay timing a kernel"
-_ONE_LAYER_FIX = "nothing, if the step takes its second or forward-mode derivatives; otherwise report this"
 _USUAL_SIZES = 32, 64  # the rows and steps to time with, where a graph has never shown them
 _LONGER_FOR_A_LATER_RUN = 4
 
@@ -35,7 +34,7 @@ class Choice(NamedTuple):
 class _LayerRecord:
     """What has been found and said of one layer."""
 
-    said: set[LayerPath]
+    reported: set[LayerPath]
     sizes: tuple[int, int] = _USUAL_SIZES
     has_failed: bool = False
     is_misordered_by_stock: bool = False
@@ -54,7 +53,7 @@ class Chooser:
     def recurrence(self, layer: Any, scope: StepScope) -> Recurrence | None:
         """What `layer` computes, unless it stays stock whatever its input."""
         if scope.stock_because:
-            self._say(layer, scope, "stock", scope.stock_because)
+            self._report_path(layer, scope, "stock", scope.stock_because)
         else:
             described = coverage.describe(layer, self._framework.place(scope.devices))
             if isinstance(described, Recurrence):
@@ -65,9 +64,10 @@ class Chooser:
     def choose(
         self, together: tuple[Any, ...], recurrence: Recurrence, scope: StepScope, inputs: Any, is_one_call: bool
     ) -> Choice | None:
-        """For one launch of the layers `together` on `inputs`, which are the sequences and the mask.
+        """Returns the kernels for one launch of the layers `together`, or None to keep them stock.
 
-        `is_one_call` says that stock Keras would give two directions to cuDNN together.
+        `inputs` are the sequences and the mask. `is_one_call` says that stock Keras would give two directions to cuDNN
+        together.
         """
         if scope.on_trial:
             return Choice(scope.on_trial)
@@ -78,13 +78,9 @@ class Chooser:
             return None
 
         place, trial = framework.place(scope.devices), self._trial(together, recurrence, scope, sequences, mask)
+        backend, on_gpu = framework.NAME, place.platform != "cpu"
         routes = [
-            (
-                place.platform != "cpu" and stock.takes_cudnn(recurrence, framework.NAME, one, trial.has_mask),
-                framework.NAME,
-                one,
-            )
-            for one in together
+            (on_gpu and stock.takes_cudnn(recurrence, backend, one, trial.has_mask), backend, one) for one in together
         ]
         reversing = [route[-1] for route in routes if stock.reverses_output(*route)]
         is_swapped = is_one_call and stock.swaps_directions(*routes[0])
@@ -95,7 +91,7 @@ class Chooser:
         if differs or place.platform == "emulator":
             verdict: Verdict | None = self._verdicts.settled(trial, place, ALWAYS)
         else:
-            verdict = self._measured(trial, place, scope, "cudnn" if routes[0][0] else framework.NAME)
+            verdict = self._measured(trial, place, scope, "cudnn" if routes[0][0] else backend)
 
         kernels = self._verdicts.kernels(trial, place, verdict) if verdict and verdict.layout is not None else None
         self._journal.seconds_on_kernels += time.monotonic() - started
@@ -103,7 +99,7 @@ class Chooser:
             return None
         if not isinstance(kernels, Kernels):
             for layer in together:
-                self._pass_over(layer, scope, Verdict(None, kernels) if kernels else verdict)
+                self._keep_stock(layer, scope, Verdict(None, kernels) if kernels else verdict)
             return None
         for layer in together if is_swapped else reversing:
             self._of(layer).is_misordered_by_stock = True
@@ -152,7 +148,7 @@ class Chooser:
                 workload.keep_stock(model, [trial])
         return verdict
 
-    def _pass_over(self, layer: Any, scope: StepScope, verdict: Verdict | None) -> None:
+    def _keep_stock(self, layer: Any, scope: StepScope, verdict: Verdict | None) -> None:
         reason = verdict.remark if verdict else _TOO_SHORT
         if verdict and verdict.is_measured:
             summary, did = f"{scope.name(layer)} doesn't run on a fused kernel", "running it as stock Keras"
@@ -161,7 +157,7 @@ class Chooser:
         if reason == Verdicts.NO_PLAN:
             self.decline(layer, scope, reason)
         else:  # for a failure, the supply has a finding of its own
-            self._say(layer, scope, "stock", reason)
+            self._report_path(layer, scope, "stock", reason)
 
     def needs_generic_loop(self, layer: Any) -> bool:
         """Whether `layer` has had a kernel, so that falling back to cuDNN would change the order of its steps."""
@@ -173,30 +169,28 @@ class Chooser:
 
     def note_fused(self, layer: Any, scope: StepScope, choice: Choice) -> None:
         plan = choice.kernels.plan
-        self._say(
-            layer, scope, "fused", ", ".join(filter(None, [f"{plan.recurrence} kernel {plan.layout}", choice.remark]))
-        )
+        remark = f", {choice.remark}" if choice.remark else ""
+        self._report_path(layer, scope, "fused", f"{plan.recurrence} kernel {plan.layout}{remark}")
 
     def note_failure(self, layer: Any, scope: StepScope, error: Exception) -> None:
-        """The layer stays stock from now on."""
+        """Reports that a kernel failed. The layer stays stock from now on."""
         self._of(layer).has_failed = True
-        self._say(layer, scope, "stock", "its kernel can't be used in this step")
+        self._report_path(layer, scope, "stock", "its kernel can't be used in this step")
         summary, did = f"{scope.name(layer)} can't use its fused kernel", "running it as stock, which is slower"
-        self._journal.add(
-            finding("kernel-step-failed", summary, seen=describe_error(error), did=did, fix=_ONE_LAYER_FIX)
-        )
+        fix = "nothing, if the step takes its second or forward-mode derivatives; otherwise report this"
+        self._journal.add(finding("kernel-step-failed", summary, seen=describe_error(error), did=did, fix=fix))
 
     def decline(self, layer: Any, scope: StepScope, reason: str) -> None:
-        if self._say(layer, scope, "stock", reason) and reason != coverage.OWN_CHOICE:
+        if self._report_path(layer, scope, "stock", reason) and reason != coverage.OWN_CHOICE:
             summary = f"{scope.name(layer)} doesn't run on a fused kernel"
             on_cpu = self._framework.place(scope.devices).platform == "cpu"
             did = "running it as stock Keras" + ("" if on_cpu else ", which is slower unless cuDNN takes it")
             self._journal.add(finding("rnn-not-fused", summary, seen=reason, did=did))
 
-    def _say(self, layer: Any, scope: StepScope, path: Literal["fused", "stock"], reason: str) -> bool:
-        """Whether it is news. On torch, batches of two sizes could otherwise take turns at it for the whole run."""
-        entry, said = LayerPath(scope.model.name, scope.name(layer), path, reason), self._of(layer).said
-        if is_news := entry not in said and not scope.on_trial:
-            said.add(entry)
+    def _report_path(self, layer: Any, scope: StepScope, path: Literal["fused", "stock"], reason: str) -> bool:
+        """Reports a layer's path if it is new, and says whether it was. On torch, two batch sizes may alternate."""
+        entry, reported = LayerPath(scope.model.name, scope.name(layer), path, reason), self._of(layer).reported
+        if is_news := entry not in reported and not scope.on_trial:
+            reported.add(entry)
             self._journal.add_layer(entry)
         return is_news

@@ -14,7 +14,7 @@ from typing import Any
 from surefit.bridges.arguments import Kernel, Result, size_of
 from surefit.cpu import processor
 from surefit.findings import plural
-from surefit.rnn.plan import Call, Wanted, launched, source_of
+from surefit.rnn.plan import Call, Wanted, run_launch, source_of
 from surefit.rnn.recurrence import CELLS, Inputs, Recurrence, Results
 
 _FILES = ("activations.h", "cells.h", "cpu/matrices.h", "cpu/layer.h", "cpu/forward.h", "cpu/backward.h")
@@ -40,7 +40,7 @@ class CpuPlan:
         return processor.load(image, name)
 
     def for_self_test(self) -> tuple["CpuPlan", int, int]:
-        """Units that don't fill their last vector, and lines for two chunks and for several threads."""
+        """A plan with units that don't fill their last vector, and lines for two chunks and for several threads."""
         return CpuPlan(dataclasses.replace(self.recurrence, units=37, recurrent_dropout=True), 3), 59, 6
 
     def forward(self, xp: Any, call: Call, inputs: Inputs, save: bool) -> tuple[list[Results], Any]:
@@ -57,9 +57,8 @@ class CpuPlan:
             )
             for operands in inputs.directions
         )
-        saved, results = zip(
-            *launched(call.kernels.forward, "float32", self._fields(call, inputs, wanted), wanted), strict=True
-        )
+        fields = self._fields(call, inputs, wanted)
+        saved, results = zip(*run_launch(call.kernels.forward, "float32", fields, wanted), strict=True)
         return list(results), saved
 
     def backward(
@@ -69,11 +68,11 @@ class CpuPlan:
         like = Inputs(None, None, tuple(directions)).differentiable().map(Result.like, Result.like)
         gradients = tuple((Result.like(inputs.sequences) if wanted.sequences else None, own) for own in like.directions)
         fields = self._fields(call, inputs, tuple(zip(saved, d_results, gradients, strict=True)))
-        d_sequences, d_directions = zip(*launched(call.kernels.backward, "float32", fields, gradients), strict=True)
+        d_sequences, d_directions = zip(*run_launch(call.kernels.backward, "float32", fields, gradients), strict=True)
         return Inputs(functools.reduce(operator.add, d_sequences) if wanted.sequences else None, None, d_directions)
 
     def _fields(self, call: Call, inputs: Inputs, further: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Those of a `Layer`, and for each direction those of a `Direction` and its `further` ones."""
+        """The fields of a `Layer`, and for each direction those of a `Direction` and its `further` ones."""
         sizes = *(size_of(inputs.sequences, axis) for axis in range(3)), self.recurrence.units, len(inputs.directions)
         directions = [
             (operands, int(go_backwards), 0 if operands.input_dropout is None else operands.input_dropout.shape[1], own)
@@ -83,7 +82,7 @@ class CpuPlan:
 
 
 def cpu_plans(recurrence: Recurrence, threads: int) -> list[CpuPlan]:
-    """On all threads, and on ever fewer: a small layer loses more by waking them than it gains."""
+    """Plans for all threads, and for ever fewer: a small layer loses more by waking them than it gains."""
     plans = [CpuPlan(recurrence, threads)]
     while plans[-1].threads > 1:
         plans.append(CpuPlan(recurrence, max(1, plans[-1].threads // _FEWER_THREADS)))

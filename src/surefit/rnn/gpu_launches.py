@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from surefit.bridges.arguments import Counters, Launch, Result, size_of
 from surefit.cuda.device import Group, Link
 from surefit.rnn import products
-from surefit.rnn.plan import Call, Wanted, launched
+from surefit.rnn.plan import Call, Wanted, run_launch
 from surefit.rnn.recurrence import CELLS, Inputs, Operands, Recurrence, Results
 from surefit.rnn.tuples import flatten
 
@@ -28,7 +28,7 @@ class Gradients(NamedTuple):
 
     initial: tuple[Any, ...]
     sums: Any
-    """That of the projected inputs too."""
+    """The gradient of the gates' sums, which is that of the projected inputs too."""
     last_product: Any
 
 
@@ -56,9 +56,8 @@ class GpuLaunches:
             saved = Saved(Result.like(projected, overwrite=True) if save else None, extra, tuple(before))
             given.append((own.recurrent_kernel, own.state_dropout, projected, own.recurrent_bias, own.initial))
             wanted.append((Results(outputs, tuple(map(Result.like, own.initial))), saved))
-        results, kept = zip(
-            *self._launch(call.kernels.forward, call, projected, inputs.mask, given, wanted), strict=True
-        )
+        made = self._launch(call.kernels.forward, call, projected, inputs.mask, given, wanted)
+        results, kept = zip(*made, strict=True)
         return list(results), kept
 
     def backward(
@@ -88,7 +87,7 @@ class GpuLaunches:
         return Inputs(functools.reduce(operator.add, d_sequences) if d_sequences else None, None, tuple(d_directions))
 
     def _launch(self, launch: Launch, call: Call, sums: Any, mask: Any, given: list[Any], wanted: list[Any]) -> Any:
-        """Flattened, what a direction is given and what is wanted of it are in the order of the kernel's fields.
+        """Launches a kernel. Flattened, each direction's `given` and `wanted` are in the order of its fields.
 
         The tiling isn't among them, as a TensorFlow graph may not know the rows. `GpuPlan.load` puts it in.
         """
@@ -100,4 +99,4 @@ class GpuLaunches:
         directions = tuple(zip(map(int, call.go_backwards), given, wanted, strict=True))
         unused = (None,) * len(flatten(directions[0])) * (2 - len(directions))
         fields = len(directions), size_of(sums, 0), size_of(sums, 1), mask, scratch, directions, unused
-        return launched(launch, self.recurrence.dtype, fields, tuple(wanted))
+        return run_launch(launch, self.recurrence.dtype, fields, tuple(wanted))

@@ -76,9 +76,8 @@ def one_pass(layer: Any, sequences: Any, mask: Any, trains: bool, jit: bool) -> 
 
     function: Callable[..., Any] = gradients if trains else outputs
     compiled = jax.jit(function) if jit else function
-    weights, others = (
-        [one.value for one in some] for some in (layer.trainable_variables, layer.non_trainable_variables)
-    )
+    weights = [variable.value for variable in layer.trainable_variables]
+    others = [variable.value for variable in layer.non_trainable_variables]
     return lambda: jax.block_until_ready(compiled(weights, sequences, others, mask))
 
 
@@ -106,11 +105,9 @@ def _forward(call: Call, inputs: Inputs, save: bool) -> tuple[list[Results], Any
     def on_device(inputs: Inputs) -> tuple[list[Results], Any]:
         return call.kernels.plan.forward(jnp, call, inputs, save)
 
-    if call.rows is None:
+    if (rows := call.rows) is None:
         return on_device(inputs)
-    results, saved = _sharded(on_device, call.rows, (_specs(inputs, call.rows),), call.rows.spec)(
-        _pad(inputs, call.rows)
-    )
+    results, saved = _sharded(on_device, rows, (_specs(inputs, rows),), rows.spec)(_pad(inputs, rows))
     return jax.tree.map(lambda array: array[: len(inputs.sequences)], results), saved
 
 
@@ -138,7 +135,7 @@ _jitted = jax.jit(_recur, static_argnums=0)
 
 
 def _sharded(function: Callable[..., Any], rows: NamedSharding, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-    """`function`, with each device on its own rows. XLA can't split a kernel by itself."""
+    """Runs `function` with each device on its own rows. XLA can't split a kernel by itself."""
     return jax.shard_map(function, mesh=rows.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
@@ -147,7 +144,7 @@ def _specs(inputs: Inputs, rows: NamedSharding) -> Inputs:
 
 
 def _pad(inputs: Inputs, rows: NamedSharding) -> Inputs:
-    """With copies of the last row. Their gradients are zero, unless they are NaN, as that row's then are too."""
+    """Pads with copies of the last row. Their gradients are zero, unless they are NaN, as that row's then are too."""
     return inputs.map(lambda array: _pad_rows(array, rows, "edge"))
 
 

@@ -22,13 +22,12 @@ from surefit.rnn.recurrence import CELLS, Inputs, Operands, Recurrence, Results
 from surefit.rnn.tuples import flatten, present, rebuild
 
 Passes = Callable[[Inputs], list[Any]]
-"""The results of inference, those of training, and the gradients, as `Framework.with_gradients` has them."""
+"""A function that gives the results of inference and of training, and the gradients, as `with_gradients` does."""
 
 _FEATURES = 3
-_GO_BACKWARDS = (False, True)
 _REPEATS = 3  # XLA may record the first run as a CUDA graph and replay it
 _CANDIDATE_GATE = 2  # in a GRU and an LSTM, the one whose sum goes through `activation`
-_NUDGE = 1e-7
+_EPSILON = 1e-7
 
 
 def _sigmoid(x: Any) -> Any:
@@ -53,15 +52,14 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 
 
 def largest_error(backend: str, place: Place, plan: Plan, image: bytes) -> float:
-    """A gradient is checked by the change that a small nudge of its array, in a random direction, brings."""
+    """A kernel's largest relative error. A gradient is checked against a finite difference in a random direction."""
     plan, rows, steps = plan.for_self_test()
     # A CPU's kernel is called in the same way by every framework.
     framework = None if place.platform == "cpu" else load_framework(backend)
     register = framework.register if framework else functools.partial(numpy_launch.register, threads=rows)
     device = None if place.platform == "cpu" else place.open()
-    call = Call(
-        Kernels(plan, *(register(plan.load(device, image, name)) for name in KERNEL_NAMES)), _GO_BACKWARDS, True
-    )
+    kernels = Kernels(plan, *(register(plan.load(device, image, name)) for name in KERNEL_NAMES))
+    call = Call(kernels, go_backwards=(False, True), return_sequences=True)
     passes = _through(framework, place, call) if framework else functools.partial(_directly, call)
 
     def expected(inputs: Inputs) -> list[Any]:
@@ -75,9 +73,9 @@ def largest_error(backend: str, place: Place, plan: Plan, image: bytes) -> float
             errors.append(float(np.linalg.norm(got - want) / np.linalg.norm(want)))
         for gradient, array in zip(found[2 * len(results) :], present(inputs.differentiable()), strict=True):
             direction = random.choice([-1.0, 1.0], array.shape)
-            nudged = rebuild(inputs, (one + _NUDGE * direction if one is array else one for one in flatten(inputs)))
-            change = sum(np.sum((new - old) * (old + 1)) for new, old in zip(expected(nudged), results, strict=True))
-            errors.append(float(abs(np.sum(gradient * direction) - change / _NUDGE) / np.linalg.norm(gradient)))
+            moved = rebuild(inputs, (one + _EPSILON * direction if one is array else one for one in flatten(inputs)))
+            change = sum(np.sum((new - old) * (old + 1)) for new, old in zip(expected(moved), results, strict=True))
+            errors.append(float(abs(np.sum(gradient * direction) - change / _EPSILON) / np.linalg.norm(gradient)))
     return float(np.max(errors))  # unlike the built-in, this keeps a NaN
 
 
@@ -108,18 +106,16 @@ def _through(framework: Framework, place: Place, call: Call) -> Passes:
     def passes(inputs: Inputs) -> list[Any]:
         with framework.computing_on(place, exactly=True):
             inputs = rebuild(inputs, map(on_device, flatten(inputs)))
-            return [
-                ops.convert_to_numpy(ops.cast(one, "float32"))
-                for one in function(present(inputs.differentiable()), inputs)
-            ]
+            found = function(present(inputs.differentiable()), inputs)
+            return [ops.convert_to_numpy(ops.cast(one, "float32")) for one in found]
 
     return passes
 
 
 def draw(recurrence: Recurrence, rows: int, steps: int, random: np.random.Generator) -> Inputs:
-    """Rounding that carries a value across a kink changes its gradient, and a sound kernel would fail.
+    """Draws inputs whose projections are exact in every dtype, and that keep each unit to one side of zero.
 
-    So the inputs and their projections are exact in every dtype, and each unit keeps to one side of zero.
+    Rounding that carries a value across a kink changes its gradient, and a sound kernel would fail.
     """
     cell, units = CELLS[recurrence.cell], recurrence.units
     columns, sides = cell.gates * units, np.where(np.arange(units) % 3 == 2, -1, 1)

@@ -1,4 +1,4 @@
-"""Provides plans, and kernels that are compiled, proven and loaded, or the reason why there are none."""
+"""Provides plans, and kernels that are compiled, tested and loaded, or the reason why there are none."""
 
 import functools
 import os
@@ -40,7 +40,7 @@ class KernelSupply:
         self._journal = journal
         self._devices: dict[Place, Device | Processor | None] = {}
         self._images: dict[tuple[str, str], bytes | str] = {}
-        """By compiler and source: the proven machine code, or why there is none."""
+        """The tested machine code, or why there is none, by compiler and source."""
         self._kernels: dict[tuple[Plan, Place], Kernels | str] = {}
 
     @functools.cached_property
@@ -48,7 +48,7 @@ class KernelSupply:
         return load_framework(keras.backend.backend())
 
     def device(self, place: Place) -> Device | Processor | None:
-        """None where no kernel can be compiled or loaded."""
+        """The opened device, or None where no kernel can be compiled or loaded."""
         if place not in self._devices:
             try:
                 self._devices[place] = place.open()
@@ -68,13 +68,13 @@ class KernelSupply:
         return gpu_plans(recurrence, device.limits)
 
     def get(self, plan: Plan, place: Place) -> Kernels | str:
-        """`plan` is one of the `plans` for `place`."""
+        """The kernels of one of the `plans` for `place`, or why there are none."""
         if (plan, place) not in self._kernels:
             self._kernels[plan, place] = self._prepare(plan, place)
         return self._kernels[plan, place]
 
     def key(self, place: Place) -> list[str | bytes]:
-        """For what holds on this device and driver, with this compiler, framework and launch code."""
+        """The cache key for what holds on this device and driver, with this compiler, framework and launch code."""
         device, framework = self.device(place), self.framework
         assert device
         return [device.identity, device.compiler, framework.NAME, framework.VERSION, *_own_code()]
@@ -88,10 +88,10 @@ class KernelSupply:
         try:
             image = known or self._cache.get(["image", *key], lambda: device.compile(source, KERNEL_NAMES))
             if isinstance(device, Processor) and not known:  # first, since even loading a bad library can crash
-                self._prove(plan, place, image)
+                self._self_test(plan, place, image)
             loaded = [plan.load(device, image, name) for name in KERNEL_NAMES]
             if not isinstance(device, Processor):  # only now, so that what can't be resident is never run
-                self._prove(plan, place, image, device.why_no_second_process)
+                self._self_test(plan, place, image, device.why_no_second_process)
             self._images[key] = image
             return Kernels(plan, *map(self.framework.register, loaded))
         except SelfTestError as error:
@@ -110,7 +110,9 @@ class KernelSupply:
             fix = "if the compiler failed, name another in CXX; it must know C++17, as g++ 9 and clang++ 10 do"
         self._journal.add(finding("kernel-unavailable", summary, seen=describe_error(error), did=_STOCK, fix=fix))
 
-    def _prove(self, plan: Plan, place: Place, image: bytes, why_here: Callable[[], str | None] = lambda: None) -> None:
+    def _self_test(
+        self, plan: Plan, place: Place, image: bytes, why_here: Callable[[], str | None] = lambda: None
+    ) -> None:
         backend, one_device = self.framework.NAME, Place(place.platform, place.ordinals[:1])
 
         def test() -> bytes:
@@ -153,6 +155,6 @@ def _test_in_child(backend: str, place: Place, plan: Plan, image: bytes) -> byte
     except subprocess.TimeoutExpired:
         raise SelfTestError(f"the test was stopped after {_SELF_TEST_SECONDS} s") from None
     if child.returncode:
-        last_words = child.stderr.decode(errors="replace")[-400:]
-        raise SelfTestError(f"the test exited with {child.returncode}: {last_words}")
+        stderr = child.stderr.decode(errors="replace")[-400:]
+        raise SelfTestError(f"the test exited with {child.returncode}: {stderr}")
     return child.stdout.splitlines()[-1]

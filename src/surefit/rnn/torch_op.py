@@ -47,12 +47,12 @@ def recur(call: Call, inputs: Inputs, on_fallback: Callable[[Exception], None]) 
     tensors = flatten(inputs)
     save = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
     # Inference passes through the Function too, which refuses the forward-mode tangents that a kernel would drop.
-    flat = _Recur.apply(_Job(call, _skeleton(inputs), save, on_fallback), *tensors)  # type: ignore[no-untyped-call]
+    flat = _Recur.apply(_StaticArguments(call, _skeleton(inputs), save, on_fallback), *tensors)  # type: ignore[no-untyped-call]
     return list(rebuild(_like_results(inputs), iter(flat)))
 
 
 def keep_process_to(place: Place) -> None:
-    """torch opens only the GPUs that it uses."""
+    """Does nothing, since torch opens only the GPUs that it uses."""
 
 
 @contextlib.contextmanager
@@ -90,7 +90,9 @@ def one_pass(layer: Any, sequences: Any, mask: Any, trains: bool, jit: bool) -> 
 
 
 @dataclass(frozen=True)
-class _Job:
+class _StaticArguments:
+    """The arguments of `_Recur` that aren't tensors."""
+
     call: Call
     like_inputs: Inputs
     save: bool
@@ -98,41 +100,39 @@ class _Job:
 
 
 class _Recur(torch.autograd.Function):
-    """From the inputs to each direction's results, all flattened."""
+    """The autograd function from the inputs to each direction's results, all flattened."""
 
     @staticmethod
-    def forward(context: Any, job: _Job, *tensors: Any) -> tuple[Any, ...]:
-        inputs = rebuild(job.like_inputs, iter(tensors))
+    def forward(context: Any, static: _StaticArguments, *tensors: Any) -> tuple[Any, ...]:
+        inputs = rebuild(static.like_inputs, iter(tensors))
         with _own_precision(inputs.sequences.device):
-            results, saved = job.call.kernels.plan.forward(torch, job.call, inputs, job.save)
-        if job.save:
+            results, saved = static.call.kernels.plan.forward(torch, static.call, inputs, static.save)
+        if static.save:
             context.save_for_backward(*flatten((inputs, saved)))
-            context.job, context.like_saved = job, _skeleton(saved)
+            context.static, context.like_saved = static, _skeleton(saved)
             context.set_materialize_grads(False)
         return tuple(flatten(tuple(results)))
 
     @staticmethod
     def backward(context: Any, *d_flat: Any) -> tuple[Any, ...]:
-        job = context.job
-        inputs, saved = rebuild((job.like_inputs, context.like_saved), iter(context.saved_tensors))
-        d_results, needs = (
-            rebuild(_like_results(inputs), iter(d_flat)),
-            rebuild(inputs, iter(context.needs_input_grad[1:])),
-        )
+        static, call = context.static, context.static.call
+        inputs, saved = rebuild((static.like_inputs, context.like_saved), iter(context.saved_tensors))
+        d_results = rebuild(_like_results(inputs), iter(d_flat))
+        needs = rebuild(inputs, iter(context.needs_input_grad[1:]))
         wanted = Wanted(needs.sequences, any(need for own in needs.directions for need in own.weights))
         with _own_precision(inputs.sequences.device):
             try:
                 if torch.is_grad_enabled():
                     raise KernelError("a second derivative doesn't pass through a kernel")
-                return None, *flatten(job.call.kernels.plan.backward(torch, job.call, inputs, saved, d_results, wanted))
+                return None, *flatten(call.kernels.plan.backward(torch, call, inputs, saved, d_results, wanted))
             except Exception as error:
-                gradients = _plain_gradients(job.call, inputs, d_results)
-                job.on_fallback(error)
+                gradients = _plain_gradients(call, inputs, d_results)
+                static.on_fallback(error)
                 return None, *gradients
 
 
 def _plain_gradients(call: Call, inputs: Inputs, d_results: tuple[Results, ...]) -> list[Any]:
-    """The same from the reference, since it is too late for the stock layer. They can be differentiated again."""
+    """The gradients from the reference, since it is too late for the stock layer. They can be differentiated again."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), keras.device(str(inputs.sequences.device)):
         # Views end the search, which would go on through the input to an earlier use of the same weights.
@@ -152,7 +152,7 @@ def _is_float(leaf: Any) -> bool:
 
 
 def _skeleton(nested: Any) -> Any:
-    """With None for each tensor: only torch may hold them."""
+    """The same nesting with None for each tensor: only torch may hold them."""
     return rebuild(nested, iter(lambda: None, True))
 
 
@@ -161,6 +161,6 @@ def _like_results(inputs: Inputs) -> tuple[Results, ...]:
 
 
 def _own_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """The layer's dtype policy decides, not a `torch.autocast` around the call."""
+    """Turns off a `torch.autocast` around the call, since the layer's dtype policy decides."""
     is_on = torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()

@@ -31,7 +31,7 @@ class Trial:
 
     recurrence: Recurrence
     options: str
-    """As JSON, for each direction: its class and the arguments that decide its path and speed."""
+    """Each direction's class and the arguments that decide its path and speed, as JSON."""
     features: int
     has_mask: bool
     rows: int
@@ -41,12 +41,12 @@ class Trial:
 
     @functools.cached_property
     def layer(self) -> str:
-        """The same for all batches, and for the same layer in another model or run."""
+        """The layer's key, which is the same for all batches, and for the same layer in another model or run."""
         return f"{self.options} on {self.features} features{', masked' if self.has_mask else ''}"
 
     @property
     def batch(self) -> str:
-        """The same for batches whose sizes have the same number of binary digits."""
+        """The batch's key, which is the same for batches whose sizes have the same number of binary digits."""
         sizes = self.rows.bit_length(), min(self.steps, MOST_STEPS).bit_length()
         return f"{'training' if self.trains else 'inference'} {sizes}{' under XLA' if self.jit else ''}"
 
@@ -60,7 +60,7 @@ class Trial:
 
 
 def options_of(layers: Sequence[Any], recurrence: Recurrence) -> str:
-    """Not their configs, which hold names and the script's own initializers."""
+    """The layers' options as JSON. Their configs won't do: those hold names and the script's own initializers."""
 
     def own(layer: Any) -> list[Any]:
         parts = (layer, _OF_THE_LAYER), (layer.cell, _OF_THE_CELL)
@@ -73,13 +73,15 @@ def options_of(layers: Sequence[Any], recurrence: Recurrence) -> str:
     return json.dumps(list(map(own, layers)), default=lambda number: number.item())
 
 
-def time_sides(framework: Framework, place: Place, devices: Any, trial: Trial, sides: Sequence[Kernels]) -> list[float]:
-    """The least seconds of a pass through the stock layer, and then through each of `sides`. They take turns."""
+def time_sides(
+    framework: Framework, place: Place, devices: Any, trial: Trial, candidates: Sequence[Kernels]
+) -> list[float]:
+    """The least seconds of a pass through the stock layer, and then through each of `candidates`. They take turns."""
 
     def work() -> list[float]:
         with framework.computing_on(place, exactly=False):
             layer, sequences, mask = _set_up(trial)
-            scopes = [None, *(StepScope(layer, "train", devices, names={}, on_trial=kernels) for kernels in sides)]
+            scopes = [None, *(StepScope(layer, "train", devices, names={}, on_trial=kernels) for kernels in candidates)]
             passes = [
                 functools.partial(_timed, framework.one_pass(layer, sequences, mask, trial.trains, trial.jit), scope)
                 for scope in scopes
@@ -104,12 +106,12 @@ def _timed(one_pass: Callable[[], object], scope: StepScope | None) -> float:
 
 
 def _set_up(trial: Trial) -> tuple[Any, Any, Any]:
-    """Every step counts in the mask, which favours stock Keras: cuDNN takes such a mask, and a kernel skips nothing."""
-    fixed = {
-        "kernel_initializer": "zeros",
-        "recurrent_initializer": "zeros",
-        "seed": 1,
-    }  # or it would draw from `random`
+    """Builds a copy of the layer, its input and its mask.
+
+    Every step counts in the mask, which favours stock Keras: cuDNN takes such a mask, and a kernel skips nothing.
+    """
+    # Without these, it would draw from `random`.
+    fixed = {"kernel_initializer": "zeros", "recurrent_initializer": "zeros", "seed": 1}
     layer, *backward = (getattr(keras.layers, kind)(**options, **fixed) for kind, options in json.loads(trial.options))
     if backward:
         layer = keras.layers.Bidirectional(layer, backward_layer=backward[0], dtype=layer.dtype_policy.name)

@@ -21,7 +21,7 @@ class Verdict(NamedTuple):
     """The choice for one `Trial`."""
 
     layout: str | None
-    """Of the plan that it takes. None keeps the stock layer."""
+    """The layout of the plan that it takes. None keeps the stock layer."""
     remark: str = ""
     """What was measured, or why there is no kernel."""
     is_measured: bool = False
@@ -45,11 +45,11 @@ class Peers(Protocol):
 
 
 @dataclass
-class _Record:
+class _Choices:
     """The choices of a run. A choice, once made, stands."""
 
     verdicts: dict[str, dict[str, Verdict]] = field(default_factory=dict)
-    """By a trial's layer, and then its batch."""
+    """The verdicts, by a trial's layer and then its batch."""
     uncached: list[str] = field(default_factory=list)
     """The trials for which the cache had nothing. What another run has put there since must not change this one."""
 
@@ -62,9 +62,9 @@ class Verdicts:
     def __init__(self, supply: KernelSupply, cache: Cache, journal: Journal, peers: Peers | None) -> None:
         self._supply, self._cache, self._journal, self._peers = supply, cache, journal, peers
         self.is_in_a_job = peers is not None
-        self._common = _Record()
-        self._own = _Record()
-        """In a job, for the calls that this process makes alone."""
+        self._common = _Choices()
+        self._own = _Choices()
+        """The choices for the calls that this process makes alone in a job."""
 
     def save(self) -> dict[str, Any]:
         return dict(json.loads(json.dumps(vars(self._common))))
@@ -80,13 +80,13 @@ class Verdicts:
         return self._record().verdicts.get(trial.layer, {}).get(trial.batch)
 
     def similar(self, trial: Trial) -> Verdict | None:
-        """That for another batch of the same layer. Inference may follow training, but not the reverse."""
+        """The verdict for another batch of the same layer. Inference may follow training, but not the reverse."""
         records = (self._record().verdicts, self._common.verdicts)
         others = (pair for record in records for pair in record.get(trial.layer, {}).items())
         return next((verdict for batch, verdict in others if batch.startswith("training") or not trial.trains), None)
 
     def get(self, trial: Trial, place: Place, devices: Any, is_worth_timing: bool, is_usual: bool) -> Verdict | None:
-        """None leaves the choice open.
+        """Returns the trial's verdict, or None to leave the choice open.
 
         `is_usual` says that most batches of the call are like this one. Others, such as an epoch's last, follow those.
         """
@@ -95,7 +95,7 @@ class Verdicts:
             return known
         name, verdict = trial.name, None
         if (is_usual or not similar) and (is_worth_timing or name not in record.uncached):
-            verdict = self._rank_0s(lambda: self._find(trial, place, devices, is_worth_timing))
+            verdict = self._from_rank_0(lambda: self._find(trial, place, devices, is_worth_timing))
             if verdict is None and name not in record.uncached:
                 record.uncached.append(name)
         if verdict := verdict or similar:
@@ -103,21 +103,20 @@ class Verdicts:
         return verdict
 
     def settled(self, trial: Trial, place: Place, verdict: Verdict) -> Verdict:
-        """`verdict`, if its kernel is ready in every process."""
+        """Records and returns `verdict`, or one for the stock layer unless its kernel is ready in every process."""
         if known := self.known(trial):
             return known
         if verdict.layout is not None and self._is_shared():
             assert self._peers
             kernels = self.kernels(trial, place, verdict)
             if not self._peers.agree(_program_of(kernels), lambda notes: None not in notes and len({*notes}) == 1):
-                verdict = Verdict(
-                    None, kernels if isinstance(kernels, str) else "another process lacks the same kernel"
-                )
+                reason = kernels if isinstance(kernels, str) else "another process lacks the same kernel"
+                verdict = Verdict(None, reason)
         self._record().verdicts.setdefault(trial.layer, {})[trial.batch] = verdict
         return verdict
 
     def kernels(self, trial: Trial, place: Place, verdict: Verdict) -> Kernels | str:
-        """Those that `verdict` names. On another machine than its own, it gets the default layout."""
+        """The kernels that `verdict` names. On another machine than its own, it gets the default layout."""
         plans = self._plans(trial, place)
         if isinstance(plans, str):
             return plans
@@ -129,10 +128,10 @@ class Verdicts:
     def _is_shared(self) -> bool:
         return bool(self._peers and self._peers.is_sharing())
 
-    def _record(self) -> _Record:
+    def _record(self) -> _Choices:
         return self._own if self._peers and not self._is_shared() else self._common
 
-    def _rank_0s(self, find: Callable[[], Verdict | None]) -> Verdict | None:
+    def _from_rank_0(self, find: Callable[[], Verdict | None]) -> Verdict | None:
         if not (self._peers and self._is_shared()):
             return find()
         agreed = self._peers.agree(find() if self._peers.leads else None, lambda notes: notes[0])
@@ -155,10 +154,10 @@ class Verdicts:
 
     def _measure(self, trial: Trial, place: Place, devices: Any, plans: Sequence[Plan]) -> Verdict:
         supplied = [self._supply.get(plan, place) for plan in plans]
-        if not (sides := [kernels for kernels in supplied if isinstance(kernels, Kernels)]):
+        if not (candidates := [kernels for kernels in supplied if isinstance(kernels, Kernels)]):
             return Verdict(None, str(supplied[0]))
         try:
-            stock, *fused = trials.time_sides(self._supply.framework, place, devices, trial, sides)
+            stock, *fused = trials.time_sides(self._supply.framework, place, devices, trial, candidates)
         except Exception as error:
             summary, did = f"the {trial.recurrence} kernel couldn't be timed", "running its layers as stock Keras"
             fix = "if memory ran out, SUREFIT_KERNELS=always takes the kernel untimed; otherwise report this"
@@ -166,12 +165,12 @@ class Verdicts:
             return Verdict(None, "its kernel couldn't be timed")
         if stock <= (best := min(fused)):
             return Verdict(None, f"stock Keras is {best / stock:.2f} times as fast in {trial}", is_measured=True)
-        layout = sides[fused.index(best)].plan.layout
+        layout = candidates[fused.index(best)].plan.layout
         return Verdict(layout, f"{stock / best:.2f} times as fast as stock in {trial}", is_measured=True)
 
 
 def _program_of(kernels: Kernels | str) -> str | None:
-    """Hosts whose GPUs differ in a limit get different plans, and XLA needs one program on all."""
+    """A digest of the kernels. GPUs that differ in a limit get different plans, and XLA needs one program on all."""
     if isinstance(kernels, str):
         return None
     return hashlib.sha256(f"{kernels.plan.source()} {getattr(kernels.plan, 'group', '')}".encode()).hexdigest()

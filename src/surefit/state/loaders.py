@@ -1,4 +1,4 @@
-"""torch's DataLoader. On the torch backend, a pass over one that indexes its data set can be read again."""
+"""Reads the state of torch's DataLoader. On torch, a pass over one that indexes its data set can be read again."""
 
 import sys
 from typing import Any
@@ -29,17 +29,17 @@ def ordering(data: Any, model: Any) -> list[Attributes]:
     """The state that decides the order of a DataLoader's rows, beside the global generators."""
     if not is_indexed(data):
         return []
-    followed_apart = {id(data.dataset), id(data.sampler)}
+    tracked_apart = {id(data.dataset), id(data.sampler)}
 
     def own_attributes(sampler: Any) -> dict[str, Any]:
-        return {name: part for name, part in vars(sampler).items() if id(part) not in followed_apart}
+        return {name: part for name, part in vars(sampler).items() if id(part) not in tracked_apart}
 
-    followed = [Attributes(data, model, lambda loader: {"generator": loader.generator})]
-    followed += [Attributes(sampler, model, own_attributes) for sampler in _samplers(data)]
-    for attributes in followed:  # a rerun draws from it before it is restored, so its first state is needed too
+    tracked = [Attributes(data, model, lambda loader: {"generator": loader.generator})]
+    tracked += [Attributes(sampler, model, own_attributes) for sampler in _samplers(data)]
+    for attributes in tracked:  # a rerun draws from it before it is restored, so its first state is needed too
         if values.is_torch(getattr(attributes.owner, "generator", None), "Generator"):
             attributes.changed.add("generator")
-    return followed
+    return tracked
 
 
 def has_own_sampler(data: Any) -> bool:
@@ -50,10 +50,10 @@ def doubts(data: Any) -> list[str]:
     """Why the batches after a resume may not be the interrupted run's."""
     if not (is_indexed(data) and data.num_workers):
         return []
-    return [
-        *["the DataLoader's persistent workers have lost their random states"] * data.persistent_workers,
-        *["the DataLoader's workers deliver in no fixed order"] * (not getattr(data, "in_order", True)),
-    ]
+    found = ["the DataLoader's persistent workers have lost their random states"] if data.persistent_workers else []
+    if not getattr(data, "in_order", True):
+        found.append("the DataLoader's workers deliver in no fixed order")
+    return found
 
 
 def _samplers(loader: Any) -> list[Any]:

@@ -60,17 +60,17 @@ def is_variable(value: Any) -> bool:
 
 
 def is_torch(value: Any, kind: str) -> bool:
-    """`kind` is a name within torch, which this doesn't import."""
+    """Whether `value` is an instance of `kind`, a name within torch, which this doesn't import."""
     return keras.backend.backend() == "torch" and isinstance(value, operator.attrgetter(kind)(sys.modules["torch"]))
 
 
 def copy_to_host(tensor: Any) -> Any:
-    """A copy, since a later step takes over the memory that a view would show."""
+    """A NumPy copy of a tensor or variable. A later step takes over the memory that a view would show."""
     return np.array(tensor.numpy() if is_variable(tensor) else keras.ops.convert_to_numpy(tensor))
 
 
 Places = dict[tuple[Any, ...], int]
-"""The `id` of each container and array within a value, by the way to it."""
+"""The `id` of each container and array within a value, by its path of keys."""
 
 
 class Encoder:
@@ -87,31 +87,31 @@ class Encoder:
         most_bytes: float = math.inf,
     ) -> None:
         self.is_whole = True
-        """False once a part was left out that may hold state."""
+        """Whether no part was left out that may hold state."""
         self.places: Places = {}
         self._first_places = first_places or {}
-        self._way: list[Any] = []
+        self._path: list[Any] = []
         self._enclosing = set(map(id, skipped))
         self._sampling = sampling
         self._bytes_left = most_bytes
 
     def encode(self, value: Any, key: Any = None) -> Any:
-        """`key` leads to `value` from what holds it."""
+        """Returns `value` as JSON and arrays. `key` leads to it from what holds it."""
         if type(value) in _SCALARS:
             return value
         if id(value) in self._enclosing:
             return ["kept"]
         self._enclosing.add(id(value))
-        self._way.append(key)
+        self._path.append(key)
         try:
-            way, tagged = tuple(self._way), self._tagged(value)
+            path, tagged = tuple(self._path), self._tagged(value)
         finally:
-            self._way.pop()
+            self._path.pop()
             self._enclosing.remove(id(value))
         # An `id` can pass to a new object, and refilling a view would then write to what it shows.
-        if isinstance(value, _CONTAINERS) or (isinstance(value, np.ndarray) and (value.base is None or len(way) == 1)):
-            self.places[way] = id(value)
-        return ["same", tagged] if self._first_places.get(way) == id(value) else tagged
+        if isinstance(value, _CONTAINERS) or (isinstance(value, np.ndarray) and (value.base is None or len(path) == 1)):
+            self.places[path] = id(value)
+        return ["same", tagged] if self._first_places.get(path) == id(value) else tagged
 
     def _tagged(self, value: Any) -> list[Any]:
         kind = type(value)
@@ -121,12 +121,8 @@ class Encoder:
         if kind in _MAPPINGS.values():
             return ["mapping", kind.__name__, len(value), self._each(value.items())]
         if kind is collections.defaultdict:
-            return [
-                "mapping",
-                getattr(value.default_factory, "__name__", "") + "s",
-                len(value),
-                self._each(value.items()),
-            ]
+            name = getattr(value.default_factory, "__name__", "") + "s"
+            return ["mapping", name, len(value), self._each(value.items())]
         if kind is PosixPath:
             return ["path", str(value)]
         if kind is bytes:
@@ -183,21 +179,23 @@ class Encoder:
         return [tag, copy]
 
 
-class Print(NamedTuple):
+class Fingerprint(NamedTuple):
+    """A summary of a value, to tell whether it has changed."""
+
     text: str
     """A tag and a digest, which tell a value from others."""
     is_whole: bool
     places: Places
 
 
-def fingerprint(value: Any, skipped: Iterable[Any] = ()) -> Print:
+def fingerprint(value: Any, skipped: Iterable[Any] = ()) -> Fingerprint:
     encoder = Encoder(skipped, sampling=True)
     try:
         sample = encoder.encode(value)
     except Exception:  # the script's objects can fail in any way
-        return Print("unreadable", False, {})
+        return Fingerprint("unreadable", False, {})
     tag = sample[0] if isinstance(sample, list) else "plain"
-    return Print(f"{tag} {fingerprints.digest(repr(sample))}", encoder.is_whole, encoder.places)
+    return Fingerprint(f"{tag} {fingerprints.digest(repr(sample))}", encoder.is_whole, encoder.places)
 
 
 MISSING = object()

@@ -1,4 +1,4 @@
-"""Who writes a file that several processes ask for, and who waits.
+"""Decides who writes a file that several processes ask for, and who waits.
 
 Rank 0 writes. A process that can't see that file at its own path looks for the one that the first process of its host
 wrote, and failing that writes its own. All hold the same model, so every copy is right.
@@ -19,16 +19,18 @@ from surefit.protocol.job import Member
 from surefit.protocol.journal import Journal
 
 Writer = Callable[[Any], object]
-"""Writes to the path that it is given."""
+"""A function that writes to the path that it is given."""
 
 _PATHS_REMEMBERED = 1024
 
 
 class Files:
-    def __init__(self, member: Member, turns: FileAccessOrder, journal: Journal) -> None:
+    """Does one process's part in each write, read and download that a job's processes make together."""
+
+    def __init__(self, member: Member, order: FileAccessOrder, journal: Journal) -> None:
         self.leads = member.leads
         self._member = member
-        self._turns = turns
+        self._order = order
         self._journal = journal
         self._writers_before = sorted({0, member.rank - member.local_rank} - {member.rank})
         self._last_use: dict[str, Turn] = {}
@@ -45,8 +47,8 @@ class Files:
             self._scratch.cleanup()
 
     def write(self, path: Any, write: Writer, write_copy: Writer | None = None) -> None:
-        """When this returns, `path` holds the file for this process too. A copy is made under another name first."""
-        if self._turns.is_taken:
+        """Makes sure that `path` holds the file for this process too. A copy is made under another name first."""
+        if self._order.is_taken:
             write(path)
         elif self.leads:
             self.lead(path, lambda: write(path))
@@ -60,7 +62,7 @@ class Files:
 
         With `shares_result` they get its result, which must be JSON, or None if rank 0 didn't come here.
         """
-        if self._turns.is_taken:
+        if self._order.is_taken:
             return change() if self.leads else None
         with self._turn_for(path) as (turn, where):
             if not self.leads:
@@ -71,21 +73,21 @@ class Files:
             return result
 
     def read(self, path: Any, read: Callable[[], Any]) -> Any:
-        """Not before the writers have come this far, so that a save that only they make has finished."""
-        if self._turns.is_taken:
+        """Calls `read` once the writers have come this far, so that a save that only they make has finished."""
+        if self._order.is_taken:
             return read()
         with self._turn_for(path) as (turn, where):
             for rank in self._writers_before:
                 self._note_of(rank, turn, where, raises=False)
             self._post(turn, {})
-            with self._turns.busy():
+            with self._order.busy():
                 return read()
 
     def fetch(self, request: str, download: Callable[[], str]) -> str:
-        """`download` returns a path. It unpacks an archive at each call, so it runs once for each disk."""
-        if self._turns.is_taken:
+        """Returns the path from `download`. That unpacks an archive at each call, so it runs once for each disk."""
+        if self._order.is_taken:
             return download()
-        with self._turns.take(request) as turn:
+        with self._order.take(request) as turn:
             for note in self._notes_before(turn, "a download"):
                 if self._shows(note, note["path"]) and _locate(note["result"]) == note["path"]:
                     return str(note["result"])
@@ -97,7 +99,7 @@ class Files:
     @contextlib.contextmanager
     def _turn_for(self, path: Any) -> Iterator[tuple[Turn, str]]:
         where = _locate(path)
-        with self._turns.take() as turn:
+        with self._order.take() as turn:
             try:
                 yield turn, where
             finally:
@@ -112,9 +114,9 @@ class Files:
         note: Note = {"node": self._member.node, "path": where}
         try:
             if where in self._last_use:
-                with self._impatiently(where, "writing it, although another process may be reading it"):
-                    self._turns.wait_until_past(self._last_use[where])
-            with self._turns.busy():
+                with self._reporting_timeout(where, "writing it, although another process may be reading it"):
+                    self._order.wait_until_past(self._last_use[where])
+            with self._order.busy():
                 yield note
         except BaseException as error:
             self._post(turn, {**note, "error": _describe(error)})
@@ -123,21 +125,21 @@ class Files:
 
     def _post(self, turn: Turn, note: Note) -> None:
         if self._member.local_rank == 0:
-            self._turns.post(turn, note)
+            self._order.post(turn, note)
 
     def _notes_before(self, turn: Turn, where: str) -> Iterator[Note]:
         return filter(None, (self._note_of(rank, turn, where) for rank in self._writers_before))
 
     def _note_of(self, rank: int, turn: Turn, where: str, raises: bool = True) -> Note | None:
         note = None
-        with self._impatiently(where, f"going on without rank {rank}"):
-            note = self._turns.note_of(rank, turn)
+        with self._reporting_timeout(where, f"going on without rank {rank}"):
+            note = self._order.note_of(rank, turn)
         if raises and note and "error" in note:
-            raise _revive(note["error"], f"It was raised in rank {rank}, which writes {note['path']} for this one.")
+            raise _as_error(note["error"], f"It was raised in rank {rank}, which writes {note['path']} for this one.")
         return note
 
     @contextlib.contextmanager
-    def _impatiently(self, where: str, did: str) -> Iterator[None]:
+    def _reporting_timeout(self, where: str, did: str) -> Iterator[None]:
         try:
             yield
         except OverdueError as error:
@@ -162,7 +164,7 @@ class Files:
 
 
 def _write_aside(path: Path, write: Writer) -> None:
-    """Others may write or read the same path meanwhile, so each file appears whole. A save may make several."""
+    """Writes elsewhere and renames, since others may use the same path meanwhile. A save may make several files."""
     if not path.parent.is_dir():  # Keras makes the folder, or has the words for its absence
         write(str(path))
         return
@@ -182,7 +184,7 @@ def _locate(path: Any) -> str:
 
 
 def _stamp(path: str) -> list[int] | None:
-    """No copy has the same, since nothing can set a file's ctime."""
+    """A file's size and times. No copy has the same, since nothing can set a file's ctime."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # NFS answers `stat` from its cache, but not `open`
     except (OSError, ValueError):
@@ -199,8 +201,8 @@ def _describe(error: BaseException) -> Note:
     return {"kind": kind.__name__, "text": str(error), "errno": getattr(error, "errno", None)}
 
 
-def _revive(described: Note, origin: str) -> BaseException:
-    """Of the nearest built-in class, so that the script's `except` takes the same branch in all processes."""
+def _as_error(described: Note, origin: str) -> BaseException:
+    """Rebuilds an error as its nearest built-in class, so the script's `except` takes one branch in all processes."""
     try:
         error: BaseException = getattr(builtins, described["kind"])(described["text"])
     except TypeError:  # it wants more arguments, as the errors of encodings do

@@ -21,22 +21,22 @@ def _hook_arrays_as_dataset(original: Function) -> Function:
     def get_tf_dataset(adapter: Any) -> Any:
         arrays = keras.tree.lists_to_tuples(keras_tensorflow.arrays_of(adapter))
         leaves = keras.tree.flatten(arrays)
-        large = _large(leaves)
+        large = _large_arrays(leaves)
         if not large:
-            return _untuned(original(adapter))
+            return _without_autotune(original(adapter))
         with tf.device("CPU:0"):
             numbers = tf.range(leaves[min(large)].shape[0], dtype=tf.int64)
             stand_ins = [numbers if position in large else leaf for position, leaf in enumerate(leaves)]
             dataset = original(keras_tensorflow.with_arrays(adapter, keras.tree.pack_sequence_as(arrays, stand_ins)))
-            return _untuned(_with_rows(dataset, large))
+            return _without_autotune(_with_rows(dataset, large))
 
     return get_tf_dataset
 
 
-def _untuned(dataset: Any) -> Any:
-    """Slicing arrays needs no tuning, and freeing an iterator often waits for tf.data's tuner to wake.
+def _without_autotune(dataset: Any) -> Any:
+    """Turns off tf.data's autotuning, which slicing arrays doesn't need.
 
-    That sleeps twice as long each time, so the wait can double an epoch's time.
+    Freeing an iterator often waits for the tuner, whose sleep doubles each time. That can double an epoch's time.
     """
     options = tf.data.Options()
     options.autotune.enabled = False
@@ -44,11 +44,11 @@ def _untuned(dataset: Any) -> Any:
 
 
 def _hook_validation_split(original: Function) -> Function:
-    """Keras splits empty stand-ins, and the arrays become views. It would cast or slice each into a copy."""
+    """Splits large arrays into views. Keras, which would cast or slice each into a copy, gets empty stand-ins."""
 
     def split(arrays: Any, validation_split: float) -> Any:
         leaves = [_as_view(leaf) for leaf in keras.tree.flatten(arrays)]
-        large = _large(leaves)
+        large = _large_arrays(leaves)
         if not large:
             return original(arrays, validation_split)
         stand_ins = [np.empty((len(leaf), 0)) if at in large else leaf for at, leaf in enumerate(leaves)]
@@ -64,13 +64,12 @@ def _hook_validation_split(original: Function) -> Function:
 
 def _as_view(leaf: Any) -> Any:
     is_on_the_host = isinstance(leaf, tf.Tensor) and "CPU" in leaf.device and leaf.dtype.is_numpy_compatible
-    return (
-        np.asarray(memoryview(leaf)) if is_on_the_host and np.dtype(leaf.dtype.as_numpy_dtype).kind in "iuf" else leaf
-    )
+    is_viewable = is_on_the_host and np.dtype(leaf.dtype.as_numpy_dtype).kind in "iuf"
+    return np.asarray(memoryview(leaf)) if is_viewable else leaf
 
 
-class _InFile:
-    """An HDF5 data set takes row numbers only in ascending order."""
+class _Hdf5Rows:
+    """An HDF5 data set that takes row numbers in any order. h5py takes only ascending ones."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
@@ -82,8 +81,8 @@ class _InFile:
         return self._dataset[ascending][places]
 
 
-def _large(leaves: list[Any]) -> dict[int, Any]:
-    """By position, the host's arrays of numbers, to be indexed by row numbers. Empty unless together they are large."""
+def _large_arrays(leaves: list[Any]) -> dict[int, Any]:
+    """The host's numeric arrays by position, to be indexed by row numbers. Empty unless together they are large."""
     found = {position: indexed for position, leaf in enumerate(leaves) if (indexed := _indexed(leaf))}
     is_large = sum(size for _, size in found.values()) > _SMALL_BYTES
     return {position: rows for position, (rows, _) in found.items() if is_large}
@@ -94,7 +93,7 @@ def _indexed(leaf: Any) -> tuple[Any, int] | None:
     if pandas and isinstance(leaf, pandas.DataFrame | pandas.Series):
         rows, dtypes = leaf.iloc, list(np.atleast_1d(leaf.dtypes))
     elif h5py and isinstance(leaf, h5py.Dataset):
-        rows, dtypes = _InFile(leaf), [leaf.dtype]
+        rows, dtypes = _Hdf5Rows(leaf), [leaf.dtype]
     elif isinstance(leaf, np.ndarray):
         rows, dtypes = leaf, [leaf.dtype]
     else:

@@ -1,25 +1,55 @@
-"""The kinds of one operation's results, from those of its operands. What no rule proves raises `UnprovenError`."""
+"""Infers the kinds of an operation's results from its operands'. What no rule proves raises `UnprovenError`.
 
+A kind says how a tensor, computed on one device from a piece of the batch, relates to the whole batch's.
+"""
+
+import enum
 import itertools
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from surefit.backends.tensorflow.parallel.axes import DESCRIPTIONS
-from surefit.backends.tensorflow.parallel.kinds import (
-    EMPTY,
-    SAME,
-    SEEDED,
-    Count,
-    Kind,
-    Rows,
-    UnprovenError,
-    constant,
-    rank,
-    require,
-)
+from surefit.backends.tensorflow.parallel.axes import DESCRIPTIONS, UnprovenError, constant, rank, require
 
 _INTERLEAVED = "interleaved by"
+
+
+class Rowless(enum.Enum):
+    """The kinds of tensor that have no rows. Each says how it relates to the whole batch's tensor."""
+
+    SAME = "equal to it"
+    SEEDED = "drawn from the device's own seed, and without rows"
+    EMPTY = "a list with nothing in it yet"
+
+
+SAME, SEEDED, EMPTY = Rowless
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A tensor that is the piece's part of the whole one along `axis`, or a list of such tensors."""
+
+    axis: int
+    per_row: int | str = 1
+    """Entries a row: not 1 after a reshape has merged the rows with later axes. A name is an unknown number."""
+
+
+@dataclass(frozen=True)
+class RowCount:
+    """An integer that is `per_row` times the piece's rows, or a shape that holds one at `index`."""
+
+    index: int | None
+    per_row: int | str = 1
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """A tensor that isn't known to relate to the whole batch's in any way."""
+
+    op_type: str
+
+
+Kind = Rowless | Rows | RowCount | Mixed
 
 
 def result_kinds(op: Any, kinds: list[Kind]) -> list[Kind]:
@@ -30,14 +60,14 @@ def result_kinds(op: Any, kinds: list[Kind]) -> list[Kind]:
     if op.type in ("Identity", "StopGradient"):
         return kinds
     if op.type == "Shape":
-        return [Count(_rows(kinds[0]).axis, _rows(kinds[0]).per_row)]
+        return [RowCount(_rows(kinds[0]).axis, _rows(kinds[0]).per_row)]
     if op.type == "Rank":
         return [SAME]
     if op.type == "Reshape":
         return [_reshape(op, kinds)]
     if op.type in ("SpaceToBatchND", "BatchToSpaceND"):
         return [_dilation(op, kinds)]
-    if not any(isinstance(kind, Count) for kind in kinds):
+    if not any(isinstance(kind, RowCount) for kind in kinds):
         return [_by_labels(op, kinds)] * len(op.outputs)
     if op.type == "Unpack":
         return [_picked(_count(kinds[0]), position) for position in range(len(op.outputs))]
@@ -53,14 +83,14 @@ def _rows(kind: Kind) -> Rows:
     return kind
 
 
-def _count(kind: Kind) -> Count:
-    if not isinstance(kind, Count):
+def _count(kind: Kind) -> RowCount:
+    if not isinstance(kind, RowCount):
         raise UnprovenError
     return kind
 
 
 def _shaped_by(kind: Kind) -> Rows:
-    """A tensor whose shape is of this kind."""
+    """The kind of a tensor whose shape is of this kind."""
     count = _count(kind)
     if count.index is None:
         raise UnprovenError
@@ -74,14 +104,14 @@ def _by_labels(op: Any, kinds: list[Kind]) -> Rows:
         (tensor, kind, list(labels or ()))
         for tensor, kind, labels in itertools.zip_longest(op.inputs, kinds, described)
     ]
-    cuts = set()
+    splits = set()
     for _, kind, labels in operands:
         if kind != SAME:
             rows = _rows(kind)
             require(rows.axis < len(labels))
-            cuts.add((labels[rows.axis], rows.per_row))
-    require(len(cuts) == 1)
-    ((label, per_row),) = cuts
+            splits.add((labels[rows.axis], rows.per_row))
+    require(len(splits) == 1)
+    ((label, per_row),) = splits
     require(label is not None and list(result).count(label) == 1)
     for tensor, kind, labels in operands:
         require(labels.count(label) <= 1)
@@ -91,7 +121,7 @@ def _by_labels(op: Any, kinds: list[Kind]) -> Rows:
 
 
 def _reshape(op: Any, kinds: list[Kind]) -> Rows:
-    """With the rows first, each row is one stretch of memory, whatever the shape."""
+    """The rule for a reshape. With the rows first, each row is one stretch of memory, whatever the shape."""
     source = _rows(kinds[0])
     require(source.axis == 0)
     if kinds[1] != SAME:
@@ -106,7 +136,7 @@ def _reshape(op: Any, kinds: list[Kind]) -> Rows:
 
 
 def _dilation(op: Any, kinds: list[Kind]) -> Rows:
-    """A dilated convolution repeats the whole batch once for each offset, so a row is no longer one stretch."""
+    """The rule for a dilated convolution, which repeats the batch for each offset: a row is no longer one stretch."""
     plain, interleaved = Rows(0), Rows(0, f"{_INTERLEAVED} {constant(op.inputs[1])}")
     source, result = (plain, interleaved) if op.type == "SpaceToBatchND" else (interleaved, plain)
     require(kinds == [source, SAME, SAME])
@@ -130,14 +160,14 @@ def _elements_after_rows(tensor: Any) -> int:
 
 
 def _on_list(op: Any, kinds: list[Kind]) -> Kind:
-    """The lists in which a loop reads its inputs and collects its outputs. An element's shape is only a hint."""
+    """The rule for the lists in which a loop reads inputs and collects outputs. An element's shape is only a hint."""
     match op.type, kinds:
         case "TensorListReserve", [_, length] if length == SAME:
             return EMPTY
         case "TensorListGetItem", [held, index, _] if index == SAME and held != EMPTY:
             return held
         case "TensorListSetItem", [held, index, item] if index == SAME and held in (EMPTY, item):
-            require(not isinstance(item, Count))
+            require(not isinstance(item, RowCount))
             return item
         case "TensorListStack", [held, _] if held != EMPTY:
             return replace(held, axis=held.axis + 1) if isinstance(held, Rows) else held
@@ -150,7 +180,7 @@ def _fill(op: Any, kinds: list[Kind]) -> Kind:
 
 
 def _random(op: Any, kinds: list[Kind]) -> Kind:
-    """With a fixed seed, every device would draw the same numbers for different rows."""
+    """The rule for a random draw. With a fixed seed, every device would draw the same numbers for different rows."""
     require(kinds[1] == SEEDED and all(kind in (SAME, SEEDED) for kind in kinds[2:]))
     require(op.type.endswith(("Uniform", "UniformV2", "Normal", "NormalV2")))  # others take arrays of parameters
     return _shaped_by(kinds[0])
@@ -167,12 +197,12 @@ def _repeat(op: Any, kinds: list[Kind]) -> Kind:
 
 
 def _transposed_convolution(op: Any, kinds: list[Kind]) -> Kind:
-    require(kinds == [Count(0), SAME, Rows(0)])
+    require(kinds == [RowCount(0), SAME, Rows(0)])
     return Rows(0)
 
 
-def _picked(count: Count, positions: int | list[int]) -> Kind:
-    """The elements at `positions` of a shape."""
+def _picked(count: RowCount, positions: int | list[int]) -> Kind:
+    """The kind of the elements at `positions` of a shape."""
     require(count.index is not None)
     if isinstance(positions, int):
         return replace(count, index=None) if positions == count.index else SAME
@@ -210,12 +240,12 @@ def _multiply_count(op: Any, kinds: list[Kind]) -> Kind:
     which = kinds.index(SAME) if SAME in kinds else 0
     count, factor = _count(kinds[1 - which]), constant(op.inputs[which])
     require(count.index is None and isinstance(factor, int) and factor > 0)
-    return Count(None, _number(count.per_row) * factor)
+    return RowCount(None, _number(count.per_row) * factor)
 
 
 def _multiply_shape(op: Any, kinds: list[Kind]) -> Kind:
     require(_count(kinds[0]).index is not None and rank(op.outputs[0]) == 0)
-    return Count(None, op.name)
+    return RowCount(None, op.name)
 
 
 _ON_COUNTS: dict[str, Callable[[Any, list[Kind]], Kind]] = {

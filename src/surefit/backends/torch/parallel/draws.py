@@ -1,4 +1,4 @@
-"""A window's random numbers. Every process draws the whole batch's and keeps its rows, so they are one device's."""
+"""Draws a window's random numbers. Each process draws the whole batch's and keeps its rows, to match one device."""
 
 import math
 from collections.abc import Callable
@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefit.backends.torch.parallel.proof import Draw
-from surefit.backends.torch.parallel.window import Window
+from surefit.backends.torch.parallel.proof import RandomDraw
+from surefit.backends.torch.parallel.sharding import Window
 from surefit.compat import torch_internals
 
 MOST_WHOLE_NUMBERS = 1 << 24
-"""In one draw. Beyond it, the whole batch's would cost the time and memory that splitting is meant to save."""
+"""The largest whole-batch draw. A larger one would cost the time and memory that splitting is meant to save."""
 
 
 def draw(
-    operation: Any, arguments: Any, keywords: Any, plan: Draw, window: Window, on_own_numbers: Callable[[], None]
+    operation: Any, arguments: Any, keywords: Any, plan: RandomDraw, window: Window, on_own_numbers: Callable[[], None]
 ) -> Any:
     given = torch_internals.by_name(operation, arguments, keywords)
     shape = given[plan.operands[0]].shape if plan.operands else given["size"]
@@ -27,7 +27,7 @@ def draw(
         generator = given.get("generator") or _default_generator(device)
         return _with_own_seed(generator, window.group.rank, lambda: operation(*arguments, **keywords))
 
-    whole: dict[str, Any] = {name: _embedded(given[name], plan.axis, window) for name in plan.operands}
+    whole: dict[str, Any] = {name: _padded_to_whole(given[name], plan.axis, window) for name in plan.operands}
     if "size" in given:
         whole["size"] = whole_shape
     results = operation(
@@ -41,7 +41,7 @@ def draw(
     return tuple(window.of(result, plan.axis).clone() for result in results)
 
 
-def _embedded(piece: Tensor, axis: int, window: Window) -> Tensor:
+def _padded_to_whole(piece: Tensor, axis: int, window: Window) -> Tensor:
     whole = window.empty_whole(piece, axis).fill_(1)  # which is valid as a probability and as a spread
     window.of(whole, axis).copy_(piece)
     return whole
@@ -54,7 +54,7 @@ def _default_generator(device: torch.device) -> torch.Generator:
 
 
 def _with_own_seed(generator: torch.Generator, rank: int, run: Callable[[], Any]) -> Any:
-    """The generator is left in the same state in every process."""
+    """Calls `run` with another seed in each process, and leaves the generator in the same state in all."""
     seed = int(torch.randint(1 << 62, (), generator=generator, device=generator.device))
     state = generator.get_state()
     try:

@@ -1,4 +1,4 @@
-"""What a call changes besides giving its result, kept so that the call can be taken back."""
+"""Records a call's side effects, so that the call can be rolled back."""
 
 import collections
 import random
@@ -17,8 +17,8 @@ _ATOMS = {type(None), bool, int, float, str}
 _LIBRARIES = {"keras", "torch", "tensorflow", "numpy", "surefit", *sys.stdlib_module_names} - {"types", "argparse"}
 
 
-class Effects:
-    """It covers the global random generators, `tensors`, and whatever the attributes of `layers` lead to."""
+class SideEffects:
+    """A snapshot of the global random generators, `tensors`, and whatever the attributes of `layers` lead to."""
 
     def __init__(self, layers: Iterable[Any], tensors: Iterable[Tensor] = ()) -> None:
         on_gpu = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
@@ -34,7 +34,7 @@ class Effects:
         self.tensors.append(tensor.detach())
         self._undo.append(lambda: tensor.data.copy_(saved))
 
-    def take_back(self) -> None:
+    def roll_back(self) -> None:
         while self._undo:
             self._undo.pop()()
 

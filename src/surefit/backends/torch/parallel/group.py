@@ -13,29 +13,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefit.compat import torch_distributed
+from surefit.compat import torch_internals
 from surefit.protocol.job import Member
 
 _FOR_EVER = datetime.timedelta(days=7)  # the watchdog ends a wait, and can say whom it was for
 
 
 class Group:
-    def __init__(self, engine: Any, device: torch.device) -> None:
-        self._engine, self.device = engine, device
-        self.rank: int = engine.rank()
-        self.size: int = engine.size()
+    """A gloo or NCCL process group of all the job's processes."""
+
+    def __init__(self, backend: Any, device: torch.device) -> None:
+        self._backend, self.device = backend, device
+        self.rank: int = backend.rank()
+        self.size: int = backend.size()
         self.collectives = 0
-        """How many have been started, which is the same in all processes that are at the same point."""
+        """The number of collectives started, which is the same in all processes that are at the same point."""
 
     @classmethod
     def connect(cls, store: Any, member: Member, device: torch.device, own_address: str) -> "Group":
-        place = torch_distributed.PrefixStore(f"collectives/{device.type}", store), member.rank, member.size
+        place = torch.distributed.PrefixStore(f"collectives/{device.type}", store), member.rank, member.size
         if device.type == "cuda":
             if member.is_on_loopback:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            return cls(torch_distributed.nccl(*place, _FOR_EVER), device)
+            return cls(torch_internals.nccl(*place, _FOR_EVER), device)
         address = None if "GLOO_SOCKET_IFNAME" in os.environ else own_address
-        return cls(torch_distributed.gloo(*place, _FOR_EVER, address), torch.device("cpu"))
+        return cls(torch_internals.gloo(*place, _FOR_EVER, address), torch.device("cpu"))
 
     def gather(self, tensor: Tensor) -> Tensor:
         """All processes' tensors, joined along the first axis."""
@@ -43,31 +45,31 @@ class Group:
         joined = own.new_empty((self.size * len(own), *own.shape[1:]))
         if own.numel():
             self.collectives += 1
-            torch_distributed.gather_into(self._engine, _as_bytes(joined), _as_bytes(own)).wait()
+            torch_internals.gather_into(self._backend, _as_bytes(joined), _as_bytes(own)).wait()
         return joined.to(tensor.device)
 
-    def add_up(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        sums, pending = self.start_adding_up(tensors)
+    def all_reduce(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        sums, pending = self.start_all_reduce(tensors)
         for work in pending:
             work.wait()
         return [total.to(tensor.device) for total, tensor in zip(sums, tensors, strict=True)]
 
-    def start_adding_up(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Any]]:
+    def start_all_reduce(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Any]]:
         """The sums, on the group's device, and the work to wait for before they are read."""
         buffers, sums = self._packed(tensors)
         self.collectives += len(buffers)
         real = (torch.view_as_real(buffer) if buffer.is_complex() else buffer for buffer in buffers)
-        return sums, [self._engine.allreduce([buffer]) for buffer in real]
+        return sums, [self._backend.allreduce([buffer]) for buffer in real]
 
     def copy_from_leader(self, tensors: Sequence[Tensor]) -> None:
         buffers, copies = self._packed([tensor.data for tensor in tensors])
         for buffer in buffers:
-            self._engine.broadcast([_as_bytes(buffer)]).wait()
+            self._backend.broadcast([_as_bytes(buffer)]).wait()
         for tensor, copy in zip(tensors, copies, strict=True) if self.rank else ():
             tensor.data.copy_(copy)
 
     def agrees_on(self, value: object) -> bool:
-        """Whether it has the same `repr` in all processes."""
+        """Whether `value` has the same `repr` in all processes."""
         number = zlib.crc32(repr(value).encode())
         return set(self.gather(torch.tensor([number])).tolist()) == {number}
 
@@ -82,5 +84,5 @@ class Group:
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
-    """The engines don't know every dtype."""
+    """A view of the tensor's bytes, since gloo and NCCL don't know every dtype."""
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)

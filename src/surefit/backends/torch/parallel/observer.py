@@ -12,28 +12,27 @@ from torch.overrides import TorchFunctionMode
 from surefit.compat import torch_internals
 
 READS = ("numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "__reduce_ex__")
-"""They take values out of torch, without an operation."""
+"""The methods that take values out of torch without an operation."""
 _ON_GRADIENTS = ("register_hook", "retain_grad", "backward", "grad")
 _UNSEEN_BY_DISPATCH = {*READS, *_ON_GRADIENTS, "__set__"}
 _COPIES = ("clone", "detach", "alias")
-"""Whether these run depends on strides, and they can't mix rows."""
-_SYNONYMS = {"_unsafe_view": "view", "lift_fresh_copy": "lift_fresh"}
+"""The operations that are ignored: whether they run depends on strides, and they can't mix rows."""
 
 OnOperation = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Observer:
-    """`on_operation` runs the operation, and `on_event` hears of what isn't one."""
+    """Intercepts torch's operations. `on_operation` runs each, and `on_event` hears of calls that aren't one."""
 
     def __init__(self, on_operation: OnOperation, on_event: Callable[[str, list[Tensor]], object]) -> None:
         self.on_operation, self.on_event = on_operation, on_event
         self.is_on = False
-        self._modes = _Functions(self), _Operations(self)
+        self._modes = _FunctionMode(self), _DispatchMode(self)
         self._is_stacked = False
 
     @contextlib.contextmanager
     def switched(self, on: bool) -> Iterator[None]:
-        """While it is off, its modes leave torch's stacks if they can, since they slow every operation."""
+        """Turns observing on or off. While off, the modes leave torch's stacks if they can, as they are slow."""
         before = self.is_on, self._is_stacked
         with contextlib.ExitStack() as stack:
             if on and not self._is_stacked:
@@ -50,7 +49,7 @@ class Observer:
                 self.is_on, self._is_stacked = before
 
     def unobserved(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """For the callbacks, which may use torch themselves."""
+        """Calls `function` with observing off, as the callbacks may use torch themselves."""
         was_on, self.is_on = self.is_on, False
         try:
             return function(*arguments)
@@ -58,7 +57,9 @@ class Observer:
             self.is_on = was_on
 
 
-class _Functions(TorchFunctionMode):
+class _FunctionMode(TorchFunctionMode):
+    """The mode that catches the calls that the dispatcher never sees."""
+
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
 
@@ -68,7 +69,9 @@ class _Functions(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Operations(torch_internals.DispatchMode):
+class _DispatchMode(torch_internals.DispatchMode):
+    """The mode that hands each dispatched operation to the observer."""
+
     def __init__(self, observer: Observer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._observer = observer
@@ -81,28 +84,28 @@ class _Operations(torch_internals.DispatchMode):
 
 @functools.cache
 def name_of(operation: Any) -> str | None:
-    """Without the mark of working in place. None for a mere copy."""
+    """An operation's name, without the mark of working in place. None for a mere copy."""
     name = str(operation.overloadpacket.__name__)
     if operation.namespace != "aten":
         return f"{operation.namespace}::{name}"
     name = name if name.endswith("__") else name.removesuffix("_")
-    return None if name in _COPIES else _SYNONYMS.get(name, name)
+    return None if name in _COPIES else torch_internals.OP_SYNONYMS.get(name, name)
 
 
-def outline(operation: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
-    """All that a proof depends on. Of a number that is computed with, such as a rate, it is whether that is zero."""
+def signature_of(operation: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
+    """The parts of an operation that a proof depends on. Of a factor, such as a rate, only whether it is zero counts."""
     name, given = name_of(operation), torch_internals.by_name(operation, arguments, keywords)
     if name == "lift_fresh" and arguments[0].ndim == 0:
         return name, bool(arguments[0])
     exact = torch_internals.integer_parameters(operation)
-    return name, *[_outlined(value, parameter in exact) for parameter, value in given.items()]
+    return name, *[_signature_part(value, parameter in exact) for parameter, value in given.items()]
 
 
-def _outlined(value: Any, is_exact: bool) -> Hashable:
+def _signature_part(value: Any, is_exact: bool) -> Hashable:
     if isinstance(value, Tensor):
         return value.shape
     if isinstance(value, list | tuple):
-        return tuple([_outlined(item, is_exact) for item in value])
+        return tuple([_signature_part(item, is_exact) for item in value])
     if isinstance(value, int | float | complex):
         return value if is_exact else bool(value)
     return None if isinstance(value, torch.Generator | torch.device) else str(value)

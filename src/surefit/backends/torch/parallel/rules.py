@@ -1,31 +1,95 @@
-"""For each of torch's operations, when each row of its results follows from the same row of its operands.
+"""Says for each of torch's operations when each row of its results follows from the same row of its operands.
 
-The shapes already say where the rows are. A rule has only to exclude what mixes rows and keeps the shape, such as a
-softmax along them. An operation without a rule counts as mixing rows.
+The shapes in two traces with different numbers of rows already say where the rows are. A rule has only to exclude what
+mixes rows and keeps the shape, such as a softmax along them. An operation without a rule counts as mixing rows.
 """
 
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from surefit.backends.torch.parallel.kinds import Kind, Varies, flatten, require, with_rows
-from surefit.backends.torch.parallel.trace import MOMENTS
+from surefit.backends.torch.parallel.trace import MOMENTS, TracedTensor
 
 Arguments = dict[str, Any]
-Rule = Callable[[Arguments, Kind], None]
+Rule = Callable[[Arguments, "Kind"], None]
 
 DRAWS = {
     *("bernoulli", "exponential", "native_dropout", "normal", "uniform"),
     *("rand", "rand_like", "randint", "randint_like", "randn", "randn_like"),
 }
-"""These use up the same random numbers whatever their operands hold, so each process can draw the whole batch's."""
+"""The random operations that use the same numbers whatever their operands hold, so each process can draw all."""
 _FILLS = {"empty", "empty_strided", "empty_permuted", "full", "ones", "zeros"}
 _NEW_FILLS = {f"new_{name}" for name in _FILLS}
 _SIZES = {"size", "shape", "stride", "repeats", "N"}
 """The arguments that only restate a result's shape."""
+
+
+class UnprovenError(Exception):
+    """A call can't be proven to treat rows apart. The argument, if any, says why."""
+
+
+def require(condition: object, *why: str) -> None:
+    if not condition:
+        raise UnprovenError(*why)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A tensor's shape and the axis of its rows. Without an axis, it is the same whichever rows the call gets."""
+
+    shape: tuple[int, ...]
+    """The shape in the smaller trace."""
+    axis: int | None = None
+    per_row: int = 0
+    """Entries a row: above 1 where a reshape has merged the rows with the axes after them."""
+
+    @property
+    def from_end(self) -> int | None:
+        return None if self.axis is None else len(self.shape) - self.axis
+
+
+class Varies:
+    """A value that isn't a tensor and changes with the number of rows."""
+
+
+@dataclass(frozen=True)
+class TraceSizes:
+    """The numbers of rows in a call's two traces."""
+
+    small: int
+    large: int
+
+    def pair(self, small: Any, large: Any) -> Any:
+        """Merges a value from the two traces into one. A tensor becomes a `Kind`."""
+        if isinstance(small, list):
+            require(isinstance(large, list) and len(small) == len(large))
+            return list(map(self.pair, small, large))
+        if isinstance(small, TracedTensor):
+            require(isinstance(large, TracedTensor) and (small.dtype, small.origin) == (large.dtype, large.origin))
+            return self._kind(small, large)
+        return small if small == large or (small != small and large != large) else Varies
+
+    def _kind(self, small: TracedTensor, large: TracedTensor) -> Kind:
+        require(len(small.shape) == len(large.shape))
+        axes = [axis for axis, size in enumerate(small.shape) if size != large.shape[axis]]
+        if not axes:
+            return Kind(small.shape)
+        per_row = small.shape[axes[0]] // self.small
+        require(len(axes) == 1 and small.origin is None)
+        require((small.shape[axes[0]], large.shape[axes[0]]) == (per_row * self.small, per_row * self.large))
+        return Kind(small.shape, axes[0], per_row)
+
+
+def flatten(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in flatten(item)] if isinstance(value, list) else [value]
+
+
+def with_rows(value: Any) -> list[Kind]:
+    return [leaf for leaf in flatten(value) if isinstance(leaf, Kind) and leaf.axis is not None]
 
 
 def check(name: str, arguments: Arguments, results: list[Any], is_random: bool) -> None:
@@ -53,7 +117,7 @@ def _unknown(arguments: Arguments, result: Kind) -> None:
 
 
 def _as_shapes_say(arguments: Arguments, result: Kind) -> None:
-    """It only moves axes, or what it sums over is missing from its result."""
+    """The rule for an operation that only moves axes, or whose result lacks the axes that it sums over."""
 
 
 def _elementwise(arguments: Arguments, result: Kind) -> None:
@@ -70,7 +134,7 @@ def _reshape(arguments: Arguments, result: Kind) -> None:
 
 
 def _along_dim(arguments: Arguments, result: Kind) -> None:
-    """No axis means all of them."""
+    """The rule for an operation along given axes. No axis means all of them."""
     given = arguments.get("dim", arguments.get("dims"))
     first, *others = with_rows(list(arguments.values()))
     require(given not in (None, []) and all(kind.axis == first.axis for kind in others))
@@ -78,7 +142,7 @@ def _along_dim(arguments: Arguments, result: Kind) -> None:
 
 
 def _all_along_dim(arguments: Arguments, result: Kind) -> None:
-    """A tensor without rows would be paired with them by position."""
+    """The rule along given axes where every tensor must have rows: one without would be paired by position."""
     require(all(leaf.axis is not None for leaf in flatten(list(arguments.values())) if isinstance(leaf, Kind)))
     _along_dim(arguments, result)
 
@@ -121,7 +185,7 @@ def _on_last_axes(count: int | Callable[[Arguments], int]) -> Rule:
 
 
 def _on_first_axis(*batched: str) -> Rule:
-    """Its other operands are weights."""
+    """The rule for an operation whose `batched` operands have the rows first, and whose others are weights."""
 
     def rule(arguments: Arguments, result: Kind) -> None:
         require(result.axis == 0 and all(arguments[name].axis == 0 for name in batched))

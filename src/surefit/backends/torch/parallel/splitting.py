@@ -1,7 +1,7 @@
 """Splits the layer calls of a model's steps.
 
 The outermost call that can be split is, with all that is inside it. One that can't runs whole, and the calls that it
-makes get their turn.
+makes are tried in turn.
 """
 
 import collections
@@ -13,13 +13,11 @@ from typing import Any
 import keras
 import torch
 
-from surefit.backends.torch.parallel.calls import LayerCall, handler, run_with
-from surefit.backends.torch.parallel.effects import Effects
+from surefit.backends.torch.parallel.calls import CallHandler, LayerCall, handler, is_stock, run_with
+from surefit.backends.torch.parallel.effects import SideEffects
 from surefit.backends.torch.parallel.group import Group
-from surefit.backends.torch.parallel.planning import Plan, plan_call
-from surefit.backends.torch.parallel.proof import CUSTOM_GRADIENT, Stage
+from surefit.backends.torch.parallel.proof import CUSTOM_GRADIENT, Plan, PlanNode, plan_call
 from surefit.backends.torch.parallel.run import DeviationError, Run
-from surefit.backends.torch.parallel.stock import is_stock
 from surefit.backends.torch.parallel.trace import UnbuiltError
 from surefit.backends.torch.parallel.weights import Weights
 from surefit.backends.whole_layers import report_whole_layers
@@ -32,8 +30,8 @@ _MOST_DEVIATIONS = 3
 _MOST_PLANS = 1024
 
 
-class Splitter:
-    """For one of a model's step functions."""
+class Splitter(CallHandler):
+    """Plans and runs the layer calls of one of a model's step functions."""
 
     def __init__(self, model: Any, group: Group, journal: Journal, have_all_failed: Callable[[int], bool]) -> None:
         self._model, self._group, self._journal = model, group, journal
@@ -54,13 +52,13 @@ class Splitter:
             return run_with(None, call.run)
         if keras_torch.is_stateless() or torch_internals.saved_tensors_packer():
             self._report({layer: "it is called statelessly or under activation checkpointing"})
-            return self._whole(call, gives_turns=False)
+            return self._whole(call, splits_within=False)
         if torch_internals.is_transformed():
             self._report({layer: "it is called under torch.func, or differentiated in forward mode"})
-            return self._whole(call, gives_turns=False)
+            return self._whole(call, splits_within=False)
         splittable = call.with_arrays_as_tensors()
         if splittable.rows == 1:
-            return self._whole(call, gives_turns=False)
+            return self._whole(call, splits_within=False)
         while True:
             try:
                 key, plan = self._plan(splittable)
@@ -70,21 +68,22 @@ class Splitter:
             if plan.root.how == "whole":
                 results = self._whole(call)
                 break
-            effects = Effects(plan.changeable, plan.written)
+            effects = SideEffects(plan.changeable, plan.written)
             try:
-                results = self._split(plan, splittable)
+                run = Run(plan.window, self._weights[layer], self._whole, self._report_own_numbers)
+                results = run.execute(plan.root, splittable)
                 break
             except DeviationError as deviation:
-                effects.take_back()
+                effects.roll_back()
                 self._deviations[deviation.layer] += 1
                 del self._plans[key]
             except Exception as error:
-                effects.take_back()
-                results = self._whole(call, gives_turns=False)  # which raises it again, if it is the script's own
+                effects.roll_back()
+                results = self._whole(call, splits_within=False)  # which raises it again, if it is the script's own
                 if not self._have_all_failed(self._group.collectives):
                     raise
                 reason = f"it fails when it is split: {describe_error(error)}"
-                plan = self._plans[key] = Plan(Stage(layer, "whole", reason=reason), plan.window)
+                plan = self._plans[key] = Plan(PlanNode(layer, "whole", reason=reason), plan.window)
                 break
         self._report(plan.whole_layers)  # only now is a trace's failure known not to be the script's own
         return results
@@ -97,23 +96,23 @@ class Splitter:
         if key not in self._plans:
             if len(self._plans) >= _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
-            unsteady = [layer for layer, count in self._deviations.items() if count >= _MOST_DEVIATIONS]
+            unstable = [layer for layer, count in self._deviations.items() if count >= _MOST_DEVIATIONS]
             self._weights[call.layer] = Weights(call.layer)
-            self._plans[key] = plan_call(call, self._group, unsteady)
+            self._plans[key] = plan_call(call, self._group, unstable)
         return key, self._plans[key]
 
-    def _split(self, plan: Plan, call: LayerCall) -> Any:
-        run = Run(plan.window, self._weights[call.layer], self._whole, self._report_own_numbers)
-        return run.carry_out(plan.root, call)
+    def _whole(self, call: LayerCall, splits_within: bool = True) -> Any:
+        """Runs a call on the whole batch.
 
-    def _whole(self, call: LayerCall, gives_turns: bool = True) -> Any:
-        """Keras's own layers call theirs in loops, or on parts of their work, where gathering would cost most."""
+        The calls within Keras's own layers aren't split: they come in loops, or on parts of the work, where gathering
+        would cost most.
+        """
         layer = call.layer
         self.ran_whole[layer] = None
         is_a_block = isinstance(layer, keras.Model) or not (
             self._is_stock(layer) or isinstance(layer, keras.layers.RNN)
         )
-        return run_with(self if gives_turns and is_a_block else None, call.run)
+        return run_with(self if splits_within and is_a_block else None, call.run)
 
     def _report(self, reasons: dict[Any, str]) -> None:
         if new := {layer: reason for layer, reason in reasons.items() if layer not in self._reported}:
@@ -124,15 +123,6 @@ class Splitter:
         summary = f"{self._model.name} draws other random numbers than it would on one device"
         seen = "dropout or noise on a tensor too large for each device to draw the whole batch's"
         self._journal.add(finding("random-draws-differ", summary, seen=seen))
-
-    def moments(self, stock: Function, layer: Any, inputs: Any, mask: Any) -> Any:
-        return stock(inputs, mask)
-
-    def dropout_mask(self, stock: Function, like: Any) -> Any:
-        return stock(like)
-
-    def note(self, event: str) -> None:
-        """Outside a split call, anything goes."""
 
 
 def _current() -> Any:

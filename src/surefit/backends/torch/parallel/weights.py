@@ -1,4 +1,4 @@
-"""Within a split call a layer's weights are stand-ins, whose gradients are added up over the processes.
+"""Replaces a layer's weights within a split call by stand-ins, whose gradients are added up over the processes.
 
 What a weight gets from outside the call, as from its regularizer, is whole already and must stay out of that sum.
 """
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefit.backends.torch.parallel import crossings
+from surefit.backends.torch.parallel import sharding
 from surefit.backends.torch.parallel.group import Group
 from surefit.compat import keras_torch
 
@@ -18,6 +18,8 @@ BUCKET_BYTES = 25 << 20
 
 
 class Weights:
+    """The weights of a layer and of those inside it."""
+
     def __init__(self, layer: Any) -> None:
         self._slots = keras_torch.weight_slots(layer)
         self._own: list[Tensor] = []
@@ -33,13 +35,13 @@ class Weights:
         for index, bucket in enumerate(_buckets(list(wanted.values()))):
             # The first layers' gradients come last, so there is nothing left to overlap with.
             overlaps = index and all(tensor.device == group.device for tensor in bucket)
-            shared = (crossings.share_overlapping if overlaps else crossings.share)(bucket, group)
+            shared = (sharding.share_overlapping if overlaps else sharding.share)(bucket, group)
             stand_ins.update(zip(map(id, bucket), shared, strict=True))
         with self._holding([stand_ins.get(id(tensor), tensor) for tensor in self._own]):
             yield
 
     def unshared(self) -> contextlib.AbstractContextManager[None]:
-        """Within `shared`, for a layer that runs whole."""
+        """Puts the real weights back within `shared`, for a layer that runs whole."""
         return self._holding(self._own)
 
     def _read(self) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Keras hangs tensors on tensors, such as a mask on its sequence. Whatever replaces the one must carry the other."""
+"""What TensorFlow and torch both need to split a layer call: tensors' attachments, and the whole batch's moments."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,19 +8,21 @@ import keras
 
 
 @dataclass(frozen=True)
-class Attached:
+class Attachments:
+    """Walks the tensors of a structure with those that Keras attaches to them, such as a sequence's mask."""
+
     tensor_type: Any
     names: tuple[str, ...]
 
     def leaves(self, structure: Any) -> Iterator[Any]:
-        """Each leaf, and after a tensor what hangs on it."""
+        """Yields each leaf, and after a tensor its attachments."""
         for leaf in keras.tree.flatten(structure):
             yield leaf
             for name in self.names if isinstance(leaf, self.tensor_type) else ():
                 yield from self.leaves(getattr(leaf, name, None))
 
     def replace(self, structure: Any, replacement: Callable[[Any], Any]) -> Any:
-        """`structure` with other tensors, on which the replacements of the attachments hang."""
+        """Returns `structure` with each tensor replaced. A new tensor carries the replacements of its attachments."""
 
         def replace_leaf(leaf: Any) -> Any:
             if not isinstance(leaf, self.tensor_type):
@@ -33,3 +35,14 @@ class Attached:
             return new
 
         return keras.tree.map_structure(replace_leaf, structure)
+
+
+def merge_moments(counts: Any, means: Any, variances: Any, add_up: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """Returns the whole batch's mean and variance. Given those, BatchNormalization treats rows apart.
+
+    Each operand has one entry a piece along its first axis, which `add_up` sums. All counts may be zero.
+    """
+    shares = counts / (add_up(counts) + 1e-30)
+    mean = add_up(shares * means)
+    deviations = means - mean
+    return mean, add_up(shares * (variances + deviations * deviations))
