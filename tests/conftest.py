@@ -2,13 +2,11 @@
 
 import contextlib
 import gc
-import importlib.metadata
 import os
 import tempfile
 import textwrap
 
 import pytest
-from packaging.version import Version
 
 BACKENDS = "jax", "tensorflow", "torch"
 
@@ -78,8 +76,6 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def kernels(monkeypatch):
     """Layers take the kernels of the device that they run on, untimed."""
-    if Version(importlib.metadata.version("keras")).release < (3, 16):
-        pytest.skip("kernels need Keras 3.16")
     monkeypatch.setenv("SUREFIT_KERNELS", "always")
 
 

@@ -16,7 +16,7 @@ from surefit.protocol.journal import Journal
 from surefit.protocol.settings import Settings
 from surefit.runtime.session import Session
 
-for module in ("distributed.membership", "distributed.output", "backends.torch.feature", "backends.torch.step"):
+for module in ("runtime.features", "backends.torch.feature", "backends.torch.step"):
     importlib.import_module(f"surefit.{module}")  # once, rather than in each fork
 
 SECONDS = 120

@@ -13,8 +13,8 @@ from surefit.protocol.diagnosis import Diagnosis
 
 X, Y = normal(22, 3), normal(22, 1, seed=1)
 NEVER = 1e9
-# Before 3.16, Keras shuffles arrays with a generator that can't be restored.
-SHUFFLE = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
+# Before 3.16, Keras on TensorFlow shuffles arrays with a generator that can't be restored.
+SHUFFLE = keras.backend.backend() != "tensorflow" or tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
 
 
 class StoppedError(BaseException):

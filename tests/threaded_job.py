@@ -1,15 +1,14 @@
-"""A job whose processes are threads, and whose board is a dict."""
+"""A job whose processes are threads, and whose store is a dict."""
 
 import concurrent.futures
 
 from surefit.protocol.job import Member
 
 
-class MemoryBoard(dict):
-    post = dict.__setitem__
-    peek = dict.get
+class MemoryStore(dict):
+    set = dict.__setitem__
 
-    def remove(self, key):
+    def delete(self, key):
         self.pop(key, None)
 
 

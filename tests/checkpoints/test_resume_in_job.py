@@ -5,7 +5,7 @@ import threading
 
 import pytest
 from support import ROOT
-from threaded_job import MemoryBoard, in_each, members
+from threaded_job import MemoryStore, in_each, members
 
 from surefit.checkpoints import distributed, last_step
 from surefit.checkpoints.store import Store
@@ -14,8 +14,8 @@ from surefit.protocol.journal import Journal
 
 
 @pytest.fixture
-def board():
-    return MemoryBoard()
+def key_values():
+    return MemoryStore()
 
 
 @pytest.fixture
@@ -23,31 +23,31 @@ def folder(tmp_path):
     return shutil.copytree(ROOT / "tests/stored/checkpoints-1", tmp_path / "run")
 
 
-def teams(board, *folders):
+def checkpointers(key_values, *folders):
     """A process on each host, and their journals."""
     journals = [Journal(None, []) for _ in folders]
     places = zip(members(*[1] * len(folders)), folders, journals, strict=True)
     found = [
-        distributed.DistributedCheckpoints(member, lambda: board, Store(folder, journal), journal)
+        distributed.DistributedCheckpoints(member, lambda: key_values, Store(folder, journal), journal)
         for member, folder, journal in places
     ]
     return found, journals
 
 
-def test_all_take_the_checkpoint_that_rank_0_finds_whole(board, folder):
+def test_all_take_the_checkpoint_that_rank_0_finds_whole(key_values, folder):
     (folder / "fit-0001-00000002.surefit").write_bytes(b"torn")
-    job, journals = teams(board, folder, folder, folder)
+    job, journals = checkpointers(key_values, folder, folder, folder)
     found = in_each(job, lambda own: own.newest(1))
     assert [(name, saved["step"]) for name, saved in found] == [("fit-0001-00000001.surefit", 2)] * 3
     assert [len(journal.findings) for journal in journals] == [1, 0, 0]
     assert in_each(job, lambda own: own.newest(2)) == [None] * 3
-    assert (board, len(list(folder.iterdir()))) == ({}, 2)
+    assert (key_values, len(list(folder.iterdir()))) == ({}, 2)
 
 
 @pytest.mark.parametrize("fit", [1, 2], ids=["resuming", "starting"])
-def test_a_folder_that_is_not_shared_stops_all_by_name(board, folder, monkeypatch, fit):
+def test_a_folder_that_is_not_shared_stops_all_by_name(key_values, folder, monkeypatch, fit):
     monkeypatch.setattr(distributed, "SECONDS_TO_APPEAR", 0)
-    job, journals = teams(board, folder, folder, shutil.copytree(folder, folder.with_name("copy")))
+    job, journals = checkpointers(key_values, folder, folder, shutil.copytree(folder, folder.with_name("copy")))
     assert [repr(ending) for ending in in_each(job, lambda own: own.newest(fit))] == ["SystemExit(2)"] * 3
     for (found,) in (journal.findings for journal in journals):
         assert found.code == "checkpoint-dir-not-shared"
@@ -55,7 +55,7 @@ def test_a_folder_that_is_not_shared_stops_all_by_name(board, folder, monkeypatc
 
 
 @pytest.mark.parametrize("signalled", [0, 2])
-def test_a_signal_to_one_process_brings_all_to_the_same_step(board, folder, monkeypatch, signalled):
+def test_a_signal_to_one_process_brings_all_to_the_same_step(key_values, folder, monkeypatch, signalled):
     monkeypatch.setattr(last_step, "_SECONDS_BETWEEN_LOOKS", 0.01)
     collective = threading.Barrier(3, timeout=30)
 
@@ -75,11 +75,11 @@ def test_a_signal_to_one_process_brings_all_to_the_same_step(board, folder, monk
                 step += 1
         return stops
 
-    first, *others = in_each(teams(board, folder, folder, folder)[0], fit)
-    assert (len(set(first)), others, board) == (3, [first] * 2, {})
+    first, *others = in_each(checkpointers(key_values, folder, folder, folder)[0], fit)
+    assert (len(set(first)), others, key_values) == (3, [first] * 2, {})
 
 
-def test_a_signal_after_the_last_step_reaches_all_at_the_end_of_the_fit(board, folder):
+def test_a_signal_after_the_last_step_reaches_all_at_the_end_of_the_fit(key_values, folder):
     def fit(own):
         termination = Termination()
         termination.is_asked = own.member.rank == 1
@@ -87,4 +87,4 @@ def test_a_signal_after_the_last_step_reaches_all_at_the_end_of_the_fit(board, f
         termination.stop_the_clock()
         return termination.is_asked
 
-    assert in_each(teams(board, folder, folder)[0], fit) == [True, True]
+    assert in_each(checkpointers(key_values, folder, folder)[0], fit) == [True, True]

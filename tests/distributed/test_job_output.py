@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
-from threaded_job import MemoryBoard, in_each, members
+from threaded_job import MemoryStore, in_each, members
 
 from surefit.distributed.output import access_order
 from surefit.distributed.output.files import Files
@@ -14,9 +14,9 @@ from surefit.protocol.journal import Journal
 
 
 class Process:
-    def __init__(self, member, board, barrier):
+    def __init__(self, member, key_values, barrier):
         self.rank, self.node, self.wrote = member.rank, member.node, []
-        self.turns = access_order.FileAccessOrder(lambda: board, member.rank, member.size)
+        self.turns = access_order.FileAccessOrder(lambda: key_values, member.rank, member.size)
         self.journal = Journal(None, [])
         self.files = Files(member, self.turns, self.journal)
         self.own_barrier = barrier.wait
@@ -40,8 +40,8 @@ class Process:
 
 class Job(list):
     def __init__(self, *per_node):
-        self.board, barrier = MemoryBoard(), threading.Barrier(sum(per_node), timeout=30)
-        super().__init__(Process(member, self.board, barrier) for member in members(*per_node))
+        self.key_values, barrier = MemoryStore(), threading.Barrier(sum(per_node), timeout=30)
+        super().__init__(Process(member, self.key_values, barrier) for member in members(*per_node))
 
     def run(self, script):
         def whole(process):
@@ -179,7 +179,7 @@ def test_a_download_is_made_once_for_each_disk(tmp_path):
     assert job.wrote == [["download"], [], ["download"], []]
 
 
-def test_the_board_does_not_grow(path):
+def test_the_store_does_not_grow(path):
     def script(process):
         for epoch in range(100):
             process.step()
@@ -187,4 +187,4 @@ def test_the_board_does_not_grow(path):
 
     job = Job(2)
     assert job.run(script) == [None] * 2
-    assert len(job.board) < 25
+    assert len(job.key_values) < 25

@@ -1,20 +1,26 @@
 """`enable` and `disable`, and a Keras that isn't the one we know."""
 
 import dataclasses
+import pkgutil
 import sys
 
 import keras
 import pytest
-from keras.src.backend.jax import trainer
 from models import X, Y, small_model, trained
-from support import normal, surefit_on
+from support import assert_same, normal, surefit_on
 
 import surefit
 
 
 def hookable():
-    owners = trainer, trainer.Trainer, keras.layers.GRU, keras.layers.LSTM, keras.layers.Bidirectional
-    return [dict(vars(owner)) for owner in owners], list(sys.meta_path)
+    """All that Keras's modules and classes hold, so that any patch shows."""
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == "keras"]
+    classes = {one for module in modules for one in vars(module).values() if isinstance(one, type)}
+    held = {
+        owner: {name: one for name, one in vars(owner).items() if callable(one) or isinstance(one, property)}
+        for owner in (*modules, *classes)
+    }
+    return {(owner, name): id(one) for owner, own in held.items() for name, one in own.items()}, list(sys.meta_path)
 
 
 def test_the_public_names():
@@ -23,7 +29,10 @@ def test_the_public_names():
     assert fields == ["code", "severity", "summary", "evidence", "fix", "action"]
 
 
+@pytest.mark.backends("jax", "tensorflow", "torch")
 def test_disable_restores_keras_however_often_either_is_called():
+    with surefit_on(2):  # this imports the modules that Surefit looks at
+        pass
     stock = hookable()
     surefit.enable(cpu_devices=2)
     surefit.enable(cpu_devices=3)
@@ -60,20 +69,45 @@ def with_another_signature(function):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "devices", "paths"),
+    ("moved", "devices", "paths"),
     [
-        (trainer.Trainer, "_make_function", 0, []),
-        (trainer, "_data_to_jax_arrays_on_devices", 1, ["fused"]),
-        (keras.layers.GRU, "inner_loop", 3, ["stock"]),
+        ("keras_jax.MAKE_FUNCTION", 0, []),
+        ("keras_jax.PLACE_DATA", 1, ["fused"]),
+        ("keras_rnn.BIDIRECTIONAL_CALL", 3, ["stock"]),
+        ("keras_loop.ENUMERATE_STEPS", 3, ["fused"]),
     ],
 )
-def test_a_moved_hook_turns_off_only_its_feature(monkeypatch, unproven_kernels, owner, name, devices, paths):
+def test_a_moved_hook_turns_off_only_its_features(monkeypatch, unproven_kernels, moved, devices, paths):
+    target = pkgutil.resolve_name("surefit.compat." + moved.replace(".", ":"))
+    owner, name = pkgutil.resolve_name(target.owner), target.name
+    if name == "_distribute_data":  # an older trainer's steps all need it
+        devices, paths = 0, []
     monkeypatch.setattr(owner, name, with_another_signature(getattr(owner, name)))
     with surefit_on(3) as report:
         model = keras.Sequential([keras.Input((4, 3)), keras.layers.GRU(17)])
         assert model.predict_on_batch(normal(5, 4, 3)).shape == (5, 17)
-    assert (set(report.codes), len(report["devices"]), report.paths) == ({"keras-hook-moved"}, devices, paths)
-    assert name in report.finding("keras-hook-moved")["evidence"]
+    assert (report.codes, len(report["devices"]), report.paths) == (["keras-hook-moved"], devices, paths)
+    evidence = report.finding("keras-hook-moved")["evidence"]
+    assert name in evidence and keras.__version__ in evidence
+
+
+@pytest.mark.backends("jax", "tensorflow", "torch")
+def test_a_keras_that_is_too_old_is_left_alone_and_named(monkeypatch):
+    monkeypatch.setattr(keras, "__version__", "3.9.2")
+    expected = keras.utils.set_random_seed(0) or trained(small_model(), X, Y, batch_size=32)
+    with surefit_on(3) as report:
+        actual = keras.utils.set_random_seed(0) or trained(small_model(), X, Y, batch_size=32)
+    assert_same(actual, expected, 0.0)
+    assert (report.codes, report["devices"]) == (["keras-hook-moved"], ["cpu:0"])
+    assert "Keras 3.9.2" in report.finding("keras-hook-moved")["evidence"]
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_keras_that_is_too_old_for_a_strategy_is_warned_of(monkeypatch):
+    monkeypatch.setattr(keras, "__version__", "3.6.0")
+    with surefit_on(2) as report, sys.modules["tensorflow"].distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        small_model().predict_on_batch(X)
+    assert report.codes == ["keras-hook-moved", "keras-pre-3.7-mirrored-wrong-results"]
 
 
 def test_a_fault_in_surefits_own_start_costs_no_run(monkeypatch):

@@ -6,9 +6,8 @@ import keras
 import pytest
 from support import normal, run, surefit_on
 
-from surefit.loop.stopwatch import Stopwatch
+from surefit.loop.call import Call, Stopwatch
 from surefit.runtime import timings
-from surefit.step_fusion.epoch import Call
 from surefit.step_fusion.profile import SECONDS_A_CALL, Sample, StepProfile, UnfusableError
 
 SMALL = Sample(python=4e-4, hidden=1e-4, whole=5e-4)
@@ -28,7 +27,7 @@ def paced(sample=SMALL, steps=20, runs=1):
 
 
 @pytest.mark.parametrize(
-    ("pace", "sure_steps", "pays"),
+    ("profile", "sure_steps", "pays"),
     [
         ({}, 4000, True),
         ({}, 400, False),
@@ -60,7 +59,7 @@ def test_fused_steps_are_given_up_only_if_all_of_the_first_calls_were_slower():
 def test_early_stopping_makes_only_its_patience_sure():
     def sure(*callbacks):
         listed = keras.callbacks.CallbackList(list(callbacks), epochs=1000)
-        return Call(None, "train", None, None, None, listed, epoch_number=9).epochs_after_this()
+        return Call(None, "fit", callbacks=listed, epoch=9).sure_epochs_left()
 
     assert (sure(), sure(keras.callbacks.EarlyStopping(patience=3))) == (990, 3)
 

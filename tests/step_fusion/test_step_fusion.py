@@ -13,7 +13,7 @@ import pytest
 from resuming import StoppedError, checkpoints_in, outcome, rerun
 from support import ON_JAX, assert_same, gpu_count, normal, surefit_on
 
-from surefit.loop.batch_callbacks import watchers
+from surefit.loop.batch_callbacks import batch_callbacks
 from surefit.step_fusion.epoch import Epoch
 
 pytestmark = pytest.mark.backends("jax", "tensorflow")
@@ -213,7 +213,7 @@ def test_keras_own_callbacks_allow_fusion_while_they_act_once_an_epoch(calls, tm
 @pytest.mark.parametrize(("options", "named"), [({}, False), ({"update_freq": 5}, True)])
 def test_tensorboard_watches_batches_only_when_asked_to(tmp_path, options, named):
     callbacks = keras.callbacks.CallbackList([keras.callbacks.TensorBoard(tmp_path, **options)])
-    assert watchers(callbacks, "train") == watchers(callbacks, "test") == ["TensorBoard"] * named
+    assert batch_callbacks(callbacks, "train") == batch_callbacks(callbacks, "test") == ["TensorBoard"] * named
 
 
 @pytest.mark.parametrize(("options", "off"), [({"steps_per_execution": 2}, ()), ({}, ("fusion",))])
@@ -282,7 +282,7 @@ def test_a_fused_fit_resumes_inside_an_epoch(tmp_path, calls, monkeypatch, data)
 
     def took_and_stop(epoch, steps):
         took(epoch, steps)
-        if (epoch.call.epoch_number, epoch.step) == (1, 7):
+        if (epoch.call.epoch, epoch.step) == (1, 7):
             signal.raise_signal(signal.SIGTERM)
 
     keras.utils.set_random_seed(0)

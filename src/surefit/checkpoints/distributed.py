@@ -20,15 +20,15 @@ _PROBE = "surefit.probe-"
 
 
 class DistributedCheckpoints:
-    def __init__(self, member: Member, board: Callable[[], KeyValueStore], store: Store, journal: Journal) -> None:
+    def __init__(self, member: Member, key_values: Callable[[], KeyValueStore], store: Store, journal: Journal) -> None:
         self.member = member
-        self.board = board
+        self.key_values = key_values
         self._store = store
         self._journal = journal
         self._has_probed = member.nodes == 1
 
     def gather_and_decide(self, key: str, note: Any = None, decide: Callable[[list[Any]], Any] = list) -> Any:
-        return gather_and_decide(self.board(), self.member, f"resume/{key}", note, decide)
+        return gather_and_decide(self.key_values(), self.member, f"resume/{key}", note, decide)
 
     def newest(self, fit: int) -> tuple[str, Tree] | None:
         """As `Store.newest`, and the same in all processes."""

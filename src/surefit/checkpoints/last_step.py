@@ -80,18 +80,18 @@ class LastStep:
             self._is_agreeing = False
 
     def _look(self) -> None:
-        board, member, key = self._job.board(), self._job.member, f"resume/{self._key}"
+        key_values, member, key = self._job.key_values(), self._job.member, f"resume/{self._key}"
         if self._termination.is_asked:
-            board.post(f"{key}/asked", b"1")
-        elif board.peek(f"{key}/asked") is None:
+            key_values.set(f"{key}/asked", b"1")
+        elif key_values.get(f"{key}/asked") is None:
             return
         self._termination.ask()
         with self._lock:
             self._is_agreeing = True
-        board.post(f"{key}/next/{member.rank}", str(self._next).encode())
+        key_values.set(f"{key}/next/{member.rank}", str(self._next).encode())
         steps = []
         for rank in range(member.size):
-            while (step := board.peek(f"{key}/next/{rank}")) is None:
+            while (step := key_values.get(f"{key}/next/{rank}")) is None:
                 if self._has_ended:
                     return
                 time.sleep(0.01)
@@ -102,4 +102,4 @@ class LastStep:
     def _tidy(self) -> None:
         if self._job.member.leads:
             for name in ("asked", *(f"next/{rank}" for rank in range(self._job.member.size))):
-                self._job.board().remove(f"resume/{self._key}/{name}")
+                self._job.key_values().delete(f"resume/{self._key}/{name}")

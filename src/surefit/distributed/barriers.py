@@ -19,19 +19,19 @@ class PeerLeftError(Exception):
         self.rank = rank
 
 
-def leave(board: KeyValueStore, member: Member) -> None:
+def leave(store: KeyValueStore, member: Member) -> None:
     """Nobody waits for this process from here on."""
     with contextlib.suppress(RuntimeError):  # the job's store has gone before it
-        board.post(f"left/{member.rank}", b"1")
+        store.set(f"left/{member.rank}", b"1")
 
 
-def await_leaving(board: KeyValueStore, member: Member, seconds: float) -> None:
+def await_leaving(store: KeyValueStore, member: Member, seconds: float) -> None:
     deadline = time.monotonic() + seconds
-    wait_until(lambda: time.monotonic() > deadline or all(board.peek(f"left/{rank}") for rank in range(1, member.size)))
+    wait_until(lambda: time.monotonic() > deadline or all(store.get(f"left/{rank}") for rank in range(1, member.size)))
 
 
 def gather_and_decide(
-    board: KeyValueStore, member: Member, key: str, note: Any = None, decide: Callable[[list[Any]], Any] = list
+    store: KeyValueStore, member: Member, key: str, note: Any = None, decide: Callable[[list[Any]], Any] = list
 ) -> Any:
     """Rank 0 decides from all the notes, and each process gets its answer. Both are JSON.
 
@@ -39,36 +39,36 @@ def gather_and_decide(
         PeerLeftError: One has ended its script and will never come. All that did come raise it.
     """
     if not member.leads:
-        board.post(f"{key}/from/{member.rank}", json.dumps(note).encode())
-        absent, decision = json.loads(_take(board, f"{key}/to/{member.rank}", 0) or "[0, null]")
+        store.set(f"{key}/from/{member.rank}", json.dumps(note).encode())
+        absent, decision = json.loads(_take(store, f"{key}/to/{member.rank}", 0) or "[0, null]")
     else:
-        notes = {rank: _take(board, f"{key}/from/{rank}", rank) for rank in range(1, member.size)}
+        notes = {rank: _take(store, f"{key}/from/{rank}", rank) for rank in range(1, member.size)}
         present = {rank: json.loads(text) for rank, text in notes.items() if text}
         absent = min(notes.keys() - present.keys(), default=None)
         decision = decide([note, *present.values()]) if absent is None else None
         for rank in present:
-            board.post(f"{key}/to/{rank}", json.dumps([absent, decision]).encode())
+            store.set(f"{key}/to/{rank}", json.dumps([absent, decision]).encode())
     if absent is not None:
         raise PeerLeftError(absent)
     return decision
 
 
-def _take(board: KeyValueStore, key: str, sender: int) -> bytes | None:
-    note = wait_until(lambda: board.peek(key) or (board.peek(f"left/{sender}") and _GONE))
-    if note is _GONE and not (note := board.peek(key) or b""):  # it may have posted just before it left
+def _take(store: KeyValueStore, key: str, sender: int) -> bytes | None:
+    note = wait_until(lambda: store.get(key) or (store.get(f"left/{sender}") and _GONE))
+    if note is _GONE and not (note := store.get(key) or b""):  # it may have posted just before it left
         return None
-    board.remove(key)
+    store.delete(key)
     return note
 
 
-def have_all_failed(board: KeyValueStore, member: Member, key: str) -> bool:
+def have_all_failed(store: KeyValueStore, member: Member, key: str) -> bool:
     """Only then can they try another way. One that hasn't failed is waiting for this one in a collective."""
-    board.post(f"failed/{key}/{member.rank}", b"1")
+    store.set(f"failed/{key}/{member.rank}", b"1")
     deadline = time.monotonic() + SECONDS_TO_FAIL_ALIKE
 
     def has_failed(rank: int) -> bool:
         mark = f"failed/{key}/{rank}"
-        wait_until(lambda: board.peek(mark) or board.peek(f"left/{rank}") or time.monotonic() > deadline)
-        return bool(board.peek(mark))
+        wait_until(lambda: store.get(mark) or store.get(f"left/{rank}") or time.monotonic() > deadline)
+        return bool(store.get(mark))
 
     return all(map(has_failed, range(member.size)))

@@ -64,7 +64,7 @@ class ConsistencyCheck(Feature):
 
     def __init__(self, member: Member, journal: Journal) -> None:
         self.member, self._journal = member, journal
-        self.board = functools.partial(store_of, member)
+        self.store = functools.partial(store_of, member)
         self._calls: dict[Call | None, _CheckedCall] = {}
         """The main thread's running calls. The order of other threads' calls differs from process to process."""
         self._barriers = self._agreements = 0
@@ -74,7 +74,7 @@ class ConsistencyCheck(Feature):
 
     def install(self) -> contextlib.ExitStack:
         setters = keras_output.under_all_names(keras_common.SET_DISTRIBUTION)
-        say_goodbye = functools.partial(leave, self.board(), self.member)
+        say_goodbye = functools.partial(leave, self.store(), self.member)
         undo = hooks.install(dict.fromkeys(setters, self._hook_set_distribution))
         atexit.register(say_goodbye)  # it runs before JAX's own, which waits for the other processes
         undo.callback(atexit.unregister, say_goodbye)
@@ -136,10 +136,10 @@ class ConsistencyCheck(Feature):
     def agree(self, note: Any, decide: Callable[[list[Any]], Any]) -> Any:
         """What rank 0 decides from every process's note."""
         self._agreements += 1
-        return gather_and_decide(self.board(), self.member, f"common/{self._comparisons}", note, decide)
+        return gather_and_decide(self.store(), self.member, f"common/{self._agreements}", note, decide)
 
     def have_all_failed(self, where: object) -> bool:
-        return have_all_failed(self.board(), self.member, f"{self._meetings}/{where}")
+        return have_all_failed(self.store(), self.member, f"{self._barriers}/{where}")
 
     def _current(self) -> _CheckedCall | None:
         return self._calls.get(current_call())
@@ -234,7 +234,7 @@ class ConsistencyCheck(Feature):
         )
         verdict = self._compare(note._replace(draws=draws.checksum(states)), drift)
         if verdict.draws_differ:
-            draws.take_rank_0s(self.board(), self.member, f"draws/{self._meetings}", states)
+            draws.take_rank_0s(self.store(), self.member, f"draws/{self._barriers}", states)
         return verdict
 
     def _compare(self, note: Note, drift: float = _DRIFT) -> Verdict:
@@ -246,7 +246,7 @@ class ConsistencyCheck(Feature):
             self._barriers += 1
             output.align(self._barriers)
             verdict = Verdict(
-                *gather_and_decide(self.board(), self.member, f"agreement/{self._meetings}", note, decide)
+                *gather_and_decide(self.store(), self.member, f"agreement/{self._barriers}", note, decide)
             )
             if verdict.parting:
                 self._chances.update(dict.fromkeys(self._chances, 0))  # else they would be due at different calls

@@ -27,10 +27,10 @@ def checksum(states: str) -> int:
     return zlib.crc32(states.encode())
 
 
-def take_rank_0s(board: KeyValueStore, member: Member, key: str, states: str) -> None:
+def take_rank_0s(store: KeyValueStore, member: Member, key: str, states: str) -> None:
     def as_array(fields: dict[str, Any]) -> Any:
         return np.frombuffer(bytearray.fromhex(fields["$hex"]), fields["dtype"]) if "$hex" in fields else fields
 
-    leaders = gather_and_decide(board, member, key, None, lambda _: states)
+    leaders = gather_and_decide(store, member, key, None, lambda _: states)
     if not member.leads:
         randomness.restore(json.loads(leaders, object_hook=as_array))

@@ -11,7 +11,7 @@ from surefit.watchdog.pulse import Pulse
 _THREAD = re.compile(r"^(?=(?:Current thread|Thread) 0x)", re.MULTILINE)
 OWN_FILES = {
     "a collective": ("compat/stores", "distributed/store", "distributed/joining", "backends/torch/parallel/group"),
-    "a device": ("backends/jax/step", "backends/jax/parallel/pacing"),
+    "a device": ("backends/jax/step",),
 }
 """Surefit's files in which a thread waits, without `.py`, by what it waits for."""
 _OWN = {name: "|".join(re.escape(f"/surefit/{file}.py") for file in files) for name, files in OWN_FILES.items()}

@@ -55,8 +55,8 @@ class OverdueError(Exception):
 
 
 class FileAccessOrder:
-    def __init__(self, board: Callable[[], KeyValueStore], rank: int, size: int) -> None:
-        self._board = board
+    def __init__(self, store: Callable[[], KeyValueStore], rank: int, size: int) -> None:
+        self._store = store
         self._rank = rank
         self._others = [other for other in range(size) if other != rank]
         self._moment = 0
@@ -119,12 +119,12 @@ class FileAccessOrder:
             self._mark = self._mark._replace(is_busy=False)
 
     def post(self, turn: Turn, note: Note) -> None:
-        self._board().post(_note_key(self._rank, turn), json.dumps(note).encode())
+        self._store().set(_note_key(self._rank, turn), json.dumps(note).encode())
         self._notes.append(turn)
         if len(self._notes) % _NOTES_BEFORE_TIDYING == 0:
             marks = [self._mark_of(rank) for rank in self._others]
             for old in [old for old in self._notes if all(mark.is_past(old) for mark in marks)]:
-                self._board().remove(_note_key(self._rank, old))
+                self._store().delete(_note_key(self._rank, old))
                 self._notes.remove(old)
 
     def note_of(self, rank: int, turn: Turn) -> Note | None:
@@ -134,8 +134,8 @@ class FileAccessOrder:
             OverdueError: It did neither.
         """
         key = _note_key(rank, turn)
-        self._wait(rank, turn, or_until=lambda _: self._board().peek(key) is not None)
-        note = self._board().peek(key)
+        self._wait(rank, turn, or_until=lambda _: self._store().get(key) is not None)
+        note = self._store().get(key)
         return None if note is None else dict(json.loads(note))
 
     def wait_until_past(self, turn: Turn) -> None:
@@ -159,7 +159,7 @@ class FileAccessOrder:
             pause = min(1.5 * pause, _LONGEST_PAUSE)
 
     def _mark_of(self, rank: int) -> _Mark:
-        posted = self._board().peek(f"output/mark/{rank}")
+        posted = self._store().get(f"output/mark/{rank}")
         return _Mark(*json.loads(posted)) if posted else _Mark()
 
     def _keep_marking(self) -> None:
@@ -175,7 +175,7 @@ class FileAccessOrder:
             elif self._holder is None and moment > mark.moment:
                 mark = _Mark(moment)
             if mark != self._posted:
-                self._board().post(f"output/mark/{self._rank}", json.dumps(mark).encode())
+                self._store().set(f"output/mark/{self._rank}", json.dumps(mark).encode())
                 self._posted = mark
 
 
