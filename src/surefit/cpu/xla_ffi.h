@@ -1,5 +1,5 @@
 // Makes a kernel callable by XLA, on XLA's threads and with no Python. bridges/xla_ffi.py does so for GPUs, and
-// bridges/xla_call.py describes the words.
+// bridges/xla_ffi.py describes the words.
 //
 // The structs are the leading fields of those in xla/ffi/api/c_api.h, which are the same in API 0.3 and 0.4.
 
