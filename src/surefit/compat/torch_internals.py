@@ -126,6 +126,10 @@ def written_parameters(operation: Any) -> list[str]:
     return names + [name for name in ("running_mean", "running_var") if name in _defaults(operation)]
 
 
+def prefixed_store(prefix: str, store: Any) -> Any:
+    return _distributed.PrefixStore(prefix, store)
+
+
 def gloo(store: Any, rank: int, size: int, timeout: datetime.timedelta, address: str | None) -> Any:
     """Makes a gloo group that isn't the default one. Without an `address` to listen at, gloo chooses."""
     backend = _distributed.ProcessGroupGloo

@@ -31,7 +31,7 @@ class Group:
 
     @classmethod
     def connect(cls, store: Any, member: Member, device: torch.device, own_address: str) -> "Group":
-        place = torch.distributed.PrefixStore(f"collectives/{device.type}", store), member.rank, member.size
+        place = torch_internals.prefixed_store(f"collectives/{device.type}", store), member.rank, member.size
         if device.type == "cuda":
             if member.is_on_loopback:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

@@ -93,7 +93,7 @@ def name_of(operation: Any) -> str | None:
 
 
 def signature_of(operation: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
-    """The parts of an operation that a proof depends on. Of a factor, such as a rate, only whether it is zero counts."""
+    """What a proof depends on in an operation. Of a factor, such as a rate, that is only whether it is zero."""
     name, given = name_of(operation), torch_internals.by_name(operation, arguments, keywords)
     if name == "lift_fresh" and arguments[0].ndim == 0:
         return name, bool(arguments[0])
