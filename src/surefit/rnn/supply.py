@@ -88,10 +88,10 @@ class KernelSupply:
         try:
             image = known or self._cache.get(["image", *key], lambda: device.compile(source, KERNEL_NAMES))
             if isinstance(device, Processor) and not known:  # first, since even loading a bad library can crash
-                self._self_test(plan, place, image)
+                self._prove(plan, place, image)
             loaded = [plan.load(device, image, name) for name in KERNEL_NAMES]
             if not isinstance(device, Processor):  # only now, so that what can't be resident is never run
-                self._self_test(plan, place, image, device.why_no_second_process)
+                self._prove(plan, place, image, device.why_no_second_process)
             self._images[key] = image
             return Kernels(plan, *map(self.framework.register, loaded))
         except SelfTestError as error:
@@ -110,9 +110,7 @@ class KernelSupply:
             fix = "if the compiler failed, name another in CXX; it must know C++17, as g++ 9 and clang++ 10 do"
         self._journal.add(finding("kernel-unavailable", summary, seen=describe_error(error), did=_STOCK, fix=fix))
 
-    def _self_test(
-        self, plan: Plan, place: Place, image: bytes, why_here: Callable[[], str | None] = lambda: None
-    ) -> None:
+    def _prove(self, plan: Plan, place: Place, image: bytes, why_here: Callable[[], str | None] = lambda: None) -> None:
         backend, one_device = self.framework.NAME, Place(place.platform, place.ordinals[:1])
 
         def test() -> bytes:
