@@ -70,8 +70,8 @@ class Job:
         return self.started[-1]
 
     def node(self, rank, *arguments, nodes=2, **options):
-        place = ["--nodes", nodes, "--node-rank", rank, "--coordinator", f"127.0.0.1:{self.port}"]
-        return self.launch("--backend", self.backend, *place, *arguments, **options)
+        cluster = ["--nodes", nodes, "--node-rank", rank, "--coordinator", f"127.0.0.1:{self.port}"]
+        return self.launch("--backend", self.backend, *cluster, *arguments, **options)
 
     def pair(self, *arguments, **options):
         return [self.node(rank, *arguments, **options) for rank in (0, 1)]

@@ -40,19 +40,17 @@ def half_taken(monkeypatch):
 
 
 def test_memory_growth_is_turned_on_for_the_backend(half_taken):
-    treatment = treat(half_taken, Settings(backend="tensorflow"), {})
-    assert treatment.environment == {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}
-    assert [found.action for found in treatment.findings] == [
-        "turned memory growth on (TF_FORCE_GPU_ALLOW_GROWTH=true)"
-    ]
+    fixes = treat(half_taken, Settings(backend="tensorflow"), {})
+    assert fixes.environment == {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+    assert [found.action for found in fixes.findings] == ["turned memory growth on (TF_FORCE_GPU_ALLOW_GROWTH=true)"]
     chosen = replace(half_taken.software, variables={"TF_FORCE_GPU_ALLOW_GROWTH": "false"})
     assert treat(replace(half_taken, software=chosen), Settings(backend="tensorflow"), {}).findings == []
 
 
 def test_advice_for_a_backend_waits_until_the_script_has_chosen_one(half_taken):
-    treatment = treat(half_taken, Settings(), {})
-    assert (treatment.findings, treatment.environment["XLA_PYTHON_CLIENT_PREALLOCATE"]) == ([], "false")
-    with launched_with(treatment.diagnosis) as journal:
+    fixes = treat(half_taken, Settings(), {})
+    assert (fixes.findings, fixes.environment["XLA_PYTHON_CLIENT_PREALLOCATE"]) == ([], "false")
+    with launched_with(fixes.diagnosis) as journal:
         assert [found.summary for found in journal.findings] == ["JAX would leave no memory on GPU 0"]
 
 

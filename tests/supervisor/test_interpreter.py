@@ -12,9 +12,8 @@ from surefit.doctor.checks import Checks
 from surefit.doctor.software.collect import collect_software
 from surefit.protocol.backends import backend_chosen
 from surefit.protocol.job import MISJUDGED
-from surefit.supervisor.interpreter import examine_interpreter
-from surefit.supervisor.nodes.layout import guess_backend
-from surefit.supervisor.nodes.script import read_script
+from surefit.supervisor.nodes.layout import guess_backend, read_script
+from surefit.supervisor.plan import examine_interpreter
 
 
 @pytest.fixture(scope="module")

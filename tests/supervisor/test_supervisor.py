@@ -16,7 +16,7 @@ from support import SUREFIT, capture, run
 
 from surefit.doctor.machine import Driver, Gpu
 from surefit.protocol.journal import Journal
-from surefit.supervisor.blame import scripts_own_error
+from surefit.supervisor.crash import scripts_own_error
 from surefit.supervisor.restarts import Restarts
 
 SEGFAULT = (
@@ -62,7 +62,7 @@ def test_an_exception_is_explained_even_if_the_script_has_redirected_stderr(scri
 @pytest.mark.parametrize(("kills", "codes"), [(1, ["host-ram-exhausted"]), (0, [])])
 def test_the_out_of_memory_killer_is_told_from_another(script, kills, codes):
     launcher = (
-        f"from surefit.supervisor import watched; watched._oom_kills = iter([0, {kills}]).__next__; import surefit.cli"
+        f"from surefit.supervisor import monitor; monitor._oom_kills = iter([0, {kills}]).__next__; import surefit.cli"
     )
     result = capture(
         [sys.executable, "-c", launcher + "; surefit.cli.main()", "run", script("import os; os.kill(os.getpid(), 9)")]
@@ -93,7 +93,7 @@ def test_a_script_that_runs_gives_its_stacks_without_a_signal(script):
 
 def test_stacks_are_kept_for_the_out_of_memory_killer(script, tmp_path):
     launcher = (
-        "from surefit.supervisor import watched; watched._oom_kills = iter([0, 1]).__next__; watched._NEARLY_FULL = 0;"
+        "from surefit.supervisor import monitor; monitor._oom_kills = iter([0, 1]).__next__; monitor._NEARLY_FULL = 0;"
         "import surefit.cli; surefit.cli.main()"
     )
     source = """
@@ -117,8 +117,8 @@ def test_a_workers_crash_is_not_the_scripts(script, ending, stacks):
 
 def test_memory_that_forks_share_counts_once(script, tmp_path):
     launcher = (
-        "from surefit.supervisor import watched; look = watched.Watched.look; watched._SECONDS_BETWEEN_LOOKS = 0.1;"
-        "watched.Watched.look = lambda *given: (look(*given), open('looks', 'a').write('x'))[0];"
+        "from surefit.supervisor import monitor; poll = monitor.ProcessMonitor.poll; monitor._POLL_SECONDS = 0.1;"
+        "monitor.ProcessMonitor.poll = lambda *given: (poll(*given), open('polls', 'a').write('x'))[0];"
         "import surefit.cli; surefit.cli.main()"
     )
     source = """
@@ -126,8 +126,8 @@ def test_memory_that_forks_share_counts_once(script, tmp_path):
         held = b"x" * (64 << 20)
         for _ in range(3):
             os.fork() or time.sleep(999)
-        open("looks", "w").close()
-        while os.path.getsize("looks") < 2:
+        open("polls", "w").close()
+        while os.path.getsize("polls") < 2:
             time.sleep(0.05)
         os._exit(1)
     """
@@ -184,9 +184,9 @@ def test_restarts(script, tmp_path, source, status, starts, reason):
     result = run(*arguments, cwd=tmp_path, env={"TF_FORCE_GPU_ALLOW_GROWTH": None})
     assert (result.returncode, len((tmp_path / "starts").read_text())) == (status, starts), result.stderr
     assert result.report.get("restarts", 0) == starts - 1
-    assert [found["evidence"] for found in result.report["findings"] if found["code"] == "restart-given-up"] == [
-        reason
-    ] * bool(reason)
+    assert [found["evidence"] for found in result.report["findings"] if found["code"] == "restart-given-up"] == (
+        [reason] if reason else []
+    )
 
 
 def raised(error, cause=None):

@@ -8,7 +8,7 @@ from support import ROOT
 
 from surefit.watchdog.processes import Usage, usage
 from surefit.watchdog.pulse import Pulse
-from surefit.watchdog.stacks import DATA_OR_A_LAYER, OWN_FILES, waiting_for
+from surefit.watchdog.stall import DATA_OR_A_LAYER, OWN_FILES, waiting_for
 from surefit.watchdog.stall_detector import StallDetector
 from surefit.watchdog.trend import Trend
 
@@ -27,9 +27,9 @@ OWN, FIRST, LATER = Pulse("script"), Pulse("compiling", True), Pulse("training",
 IN_A_STEP = "eager/execute.py:quick_execute"
 
 
-def verdicts(patience, pulse, activity, seconds=9000, frame=IN_A_STEP, has_failed=False):
+def verdicts(detector, pulse, activity, seconds=9000, frame=IN_A_STEP, has_failed=False):
     said = (
-        (t, patience.observe(1, pulse, RATES[activity](t), lambda: stacks([frame]), has_failed)) for t in range(seconds)
+        (t, detector.observe(1, pulse, RATES[activity](t), lambda: stacks([frame]), has_failed)) for t in range(seconds)
     )
     return [(t, verdict) for t, verdict in said if verdict]
 
@@ -78,12 +78,12 @@ def test_after_an_uncaught_error_the_exit_is_due(activity, seconds):
 
 
 def test_a_slow_start_of_each_epoch_is_learnt_for_starts_alone():
-    judge = StallDetector(None)
+    detector = StallDetector(None)
     for steps, pause in [(0, 100), (10, 400)]:
-        assert verdicts(judge, Pulse("training", True, steps), "idle", pause) == []
+        assert verdicts(detector, Pulse("training", True, steps), "idle", pause) == []
         for step in (1, 2):
-            verdicts(judge, Pulse("training", False, steps + step), "idle", 1)
-    assert verdicts(judge, LATER, "idle", 200) == [(120, "stalled")]
+            verdicts(detector, Pulse("training", False, steps + step), "idle", 1)
+    assert verdicts(detector, LATER, "idle", 200) == [(120, "stalled")]
 
 
 def test_the_programs_that_a_script_starts_add_no_page_faults():
@@ -93,15 +93,15 @@ def test_the_programs_that_a_script_starts_add_no_page_faults():
 
 
 @pytest.mark.parametrize(
-    ("compile_seconds", "step_seconds", "patience"), [(900, 1, 120), (1, 100, 500), (300, 300, 1500)]
+    ("compile_seconds", "step_seconds", "timeout"), [(900, 1, 120), (1, 100, 500), (300, 300, 1500)]
 )
-def test_patience_follows_the_steps_and_not_the_compile(compile_seconds, step_seconds, patience):
-    judge = StallDetector(None)
-    said = verdicts(judge, FIRST, "spins", compile_seconds)
+def test_the_timeout_follows_the_steps_and_not_the_compile(compile_seconds, step_seconds, timeout):
+    detector = StallDetector(None)
+    said = verdicts(detector, FIRST, "spins", compile_seconds)
     for steps in range(1, 4):
-        said += verdicts(judge, Pulse("training", steps=steps), "spins", step_seconds)
+        said += verdicts(detector, Pulse("training", steps=steps), "spins", step_seconds)
     assert "stalled" not in dict(said).values()
-    assert (patience, "stalled") in verdicts(judge, LATER, "spins")
+    assert (timeout, "stalled") in verdicts(detector, LATER, "spins")
 
 
 def stacks(*threads):
@@ -131,8 +131,8 @@ def test_what_the_stacks_wait_for(threads, expected):
 
 @pytest.mark.parametrize(("expected", "file"), [(name, file) for name in OWN_FILES for file in OWN_FILES[name]])
 def test_the_own_files_that_show_a_wait_exist(expected, file):
-    assert (ROOT / "src/surefit" / file).exists()
-    assert waiting_for(stacks([f"surefit/{file}:f"])) == expected
+    assert (ROOT / f"src/surefit/{file}.py").exists()
+    assert waiting_for(stacks([f"surefit/{file}.py:f"])) == expected
 
 
 def test_the_thread_that_called_keras_decides():

@@ -11,24 +11,24 @@ from torch.distributed.elastic.multiprocessing import start_processes
 from torch.distributed.elastic.multiprocessing.api import LogsDest, LogsSpecs
 
 from surefit.compat.stores import KeyValueStore, TorchStore
-from surefit.protocol.agent import Orders, Worker
+from surefit.protocol.agent import AgentConfig, Worker
 
 _TIMEOUT = datetime.timedelta(seconds=60)
 
 
-def keep_store(orders: Orders, listener: socket.socket) -> object:
-    # Left to itself, the store listens on every interface.
+def start_store(config: AgentConfig, listener: socket.socket) -> object:
+    """Serves the store while the result is held. Without the listener, it would listen on every interface."""
     return TCPStore(
-        orders.host, orders.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        config.host, config.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
-def reach_store(orders: Orders) -> KeyValueStore:
-    return TorchStore(PrefixStore("surefit", TCPStore(orders.host, orders.port, timeout=_TIMEOUT)))
+def connect_store(config: AgentConfig) -> KeyValueStore:
+    return TorchStore(PrefixStore("surefit", TCPStore(config.host, config.port, timeout=_TIMEOUT)))
 
 
 class _Streams(LogsSpecs):
-    """Each process shares stdout, and has a stderr of its own."""
+    """Tells torch where output goes. Each process shares stdout, and has a stderr of its own."""
 
     def __init__(self, workers: list[Worker]) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class _Streams(LogsSpecs):
 
 @contextlib.contextmanager
 def start(workers: list[Worker]) -> Iterator[list[int]]:
-    """Off the main thread, torch leaves the signal handlers alone."""
+    """Starts the processes through torch's launcher. Off the main thread, torch leaves the signal handlers alone."""
     os.environ.clear()  # torch would add the agent's to each process's
     processes = start_processes(
         "script",

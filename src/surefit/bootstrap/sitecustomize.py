@@ -1,4 +1,4 @@
-"""What runs first in the script's interpreter: the launcher puts this folder in front of PYTHONPATH.
+"""The bootstrap, which runs first in the script's interpreter: the launcher puts this folder in front of PYTHONPATH.
 
 Standard library only, in syntax that Python 3.6 reads.
 """
@@ -13,7 +13,7 @@ import signal
 import sys
 import time
 
-_SECONDS_BETWEEN_LOOKS = 0.2
+_POLL_SECONDS = 0.2
 _STACKS_SIGNAL, _OWN_STACK_SIGNAL = signal.SIGRTMIN + 9, signal.SIGRTMIN + 10
 
 _THREADS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "watchdog", "threads.py")
@@ -22,22 +22,22 @@ importlib.machinery.SourceFileLoader(_threads.__name__, _THREADS).exec_module(_t
 other_threads_stacks = _threads.other_threads_stacks
 
 
-def _leave_no_trace() -> None:
-    """The script and its subprocesses get the path that the user set."""
+def _restore_path() -> None:
+    """Takes this folder off the path, so that the script and its subprocesses get the one that the user set."""
     here, _, rest = os.environ.pop("PYTHONPATH").partition(os.pathsep)
     if rest:
         os.environ["PYTHONPATH"] = rest
     sys.path.remove(here)
 
 
-class _Traces:
-    """For the launcher's reports of stalls and crashes. `supervisor/traces.py` knows the signals and the names."""
+class _DebugWriter:
+    """Writes stacks and the fatal exception to the files that `ProcessFiles` in `supervisor/monitor.py` reads."""
 
     def __init__(self, folder: str) -> None:
         self._folder, self._process, self._main_thread = folder, os.getpid(), _thread.get_ident()
         self._answer, self._has_failed = "", False
 
-    def leave(self) -> None:
+    def install(self) -> None:
         dumps = os.open(self._path("stacks.txt"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         faulthandler.register(_STACKS_SIGNAL, dumps)
         faulthandler.register(_OWN_STACK_SIGNAL, dumps, all_threads=False)
@@ -50,7 +50,7 @@ class _Traces:
                 self._write_exception()
 
         def leave_forked_child() -> None:
-            """A worker's crash isn't the script's."""
+            """Keeps a fork from writing stacks, since a worker's crash isn't the script's."""
             try:
                 if os.path.samestat(os.fstat(dumps), opened):
                     with open(os.devnull, "wb") as nowhere:
@@ -73,7 +73,7 @@ class _Traces:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _keep_answering(self, sleep):  # type: ignore[no-untyped-def]
-        """It looks for a file, since a script may close any descriptor that this could wait on."""
+        """Answers requests for stacks. It polls a file, since a script may close any descriptor to wait on."""
         is_known = False
         while True:
             try:
@@ -85,7 +85,7 @@ class _Traces:
                 self._answer_if_asked()
             except Exception:  # mostly, nothing was asked; else the launcher says that no stacks came out
                 pass
-            sleep(_SECONDS_BETWEEN_LOOKS)
+            sleep(_POLL_SECONDS)
 
     def _answer_if_asked(self) -> None:
         os.rename(self._path("asked"), self._path("heard"))
@@ -98,7 +98,7 @@ class _Traces:
             os.unlink(self._path("heard"))
 
     def _has_left_the_script(self) -> bool:
-        """Test runners and consoles set `sys.last_value` too, and go on."""
+        """Whether the main thread is past the script. Test runners and consoles set `sys.last_value` too, and go on."""
         frames = _threads.frames_by_thread().get(self._main_thread)
         return not frames or frames[-1][2] not in ("<module>", "_run_module_as_main")
 
@@ -135,21 +135,16 @@ class _WarmUps(dict):  # type: ignore[type-arg]
                 sys.stderr.write(f"surefit: could not warm the driver's cache: {error}\n")
 
 
-def _give_up_stdin() -> None:
-    """Processes that shared it would each get a part of the input."""
-    with open(os.devnull, "rb") as nothing:
-        os.dup2(nothing.fileno(), 0)
-
-
 def _start(settings: str) -> None:
     try:
         fields = json.loads(settings)
-        if fields["member"] and fields["member"]["local_rank"]:
-            _give_up_stdin()
-        traces = _Traces(os.path.dirname(fields["events_file"]))
-        traces.leave()
+        if fields["member"] and fields["member"]["local_rank"]:  # those that shared stdin would each get a part of it
+            with open(os.devnull, "rb") as nothing:
+                os.dup2(nothing.fileno(), 0)
+        writer = _DebugWriter(os.path.dirname(fields["events_file"]))
+        writer.install()
         if "watchdog" not in fields["off"]:
-            traces.start_answering()
+            writer.start_answering()
         if fields["warm_ups"]:
             sys.meta_path.insert(0, _WarmUps(fields["warm_ups"]))
         if fields["has_runtime"]:
@@ -171,7 +166,7 @@ def _run_shadowed_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     _settings = os.environ.pop("SUREFIT_SETTINGS")
-    _leave_no_trace()
+    _restore_path()
     try:
         _run_shadowed_sitecustomize()
     finally:

@@ -19,7 +19,7 @@ Found = TypeVar("Found")
 
 
 def wait_until(look: Callable[[], Found | None]) -> Found:
-    """It waits in Python, so that signals get through. The watchdog ends a wait for a peer that is gone."""
+    """Polls until `look` finds something. Signals get through, and the watchdog ends a wait for a lost peer."""
     pause = _SHORTEST_PAUSE
     while not (found := look()):
         time.sleep(pause)
@@ -29,12 +29,12 @@ def wait_until(look: Callable[[], Found | None]) -> Found:
 
 @functools.cache
 def store_of(member: Member) -> KeyValueStore:
-    """On JAX, only once the process has joined the job."""
+    """The job's store. On JAX it exists only once the process has joined the job."""
     return TorchStore(torch_store(member)) if member.backend == "torch" else JaxStore(jax_distributed.client())
 
 
 def own_address(member: Member) -> str:
-    """At which the others reach this process. Every process must ask. gloo would take the host's name for it."""
+    """The address at which the others reach this process. Every process must ask. gloo would take the host's name."""
     own, coordinator = route_to(member.host, member.port)
     if member.is_on_loopback:
         return own

@@ -31,10 +31,8 @@ def expected_backend(
 
 def fallback_backend(environment: Mapping[str, str]) -> str | None:
     """The installed backend to take where nobody chose one and Keras's default isn't installed, or else None."""
-    if _users_choice(environment, os.path.exists):
-        return None
     backend = expected_backend(environment)
-    return None if backend == _KERAS_DEFAULT else backend
+    return None if backend in (_KERAS_DEFAULT, _users_choice(environment, os.path.exists)) else backend
 
 
 def _users_choice(environment: Mapping[str, str], has_file: Callable[[Path], bool]) -> str | None:

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 from surefit.findings import RefusalError, finding
 
@@ -17,10 +16,12 @@ _NAME = re.compile(r"fit-([0-9]{4}|[1-9][0-9]{4,})-([0-9]{8}|[1-9][0-9]{8,})\.su
 
 @dataclass(frozen=True, order=True)
 class Entry:
+    """Identifies one checkpoint file in the folder."""
+
     fit: int
-    """Which of the script's `fit` calls, from 1."""
+    """The number of the script's `fit` call, from 1."""
     serial: int
-    """It grows with each checkpoint in the folder."""
+    """A number that grows with each checkpoint in the folder."""
 
     @property
     def name(self) -> str:
@@ -48,11 +49,9 @@ def claim(folder: Path) -> Iterator[None]:
             fcntl.flock(held.enter_context((folder / _LOCK).open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             tempfile.TemporaryFile(dir=folder).close()
         except BlockingIOError:
-            _refuse("checkpoint-dir-in-use", f"another run is using {folder}", f"it holds the lock on {_LOCK}")
+            summary, seen = f"another run is using {folder}", f"it holds the lock on {_LOCK}"
+            raise RefusalError(finding("checkpoint-dir-in-use", summary, seen=seen)) from None
         except OSError as error:
-            _refuse("checkpoint-dir-not-writable", f"can't keep checkpoints in {folder}", str(error))
+            summary = f"can't keep checkpoints in {folder}"
+            raise RefusalError(finding("checkpoint-dir-not-writable", summary, seen=str(error))) from None
         yield
-
-
-def _refuse(code: str, summary: str, seen: str) -> NoReturn:
-    raise RefusalError(finding(code, summary, seen=seen)) from None

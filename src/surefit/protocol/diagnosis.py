@@ -8,8 +8,10 @@ from surefit.findings import Finding
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The doctor's findings and limits that depend on the backend."""
+
     by_backend: dict[str, list[Finding]] = field(default_factory=dict)
-    """To be told once Keras runs on that backend."""
+    """The findings to report once Keras runs on that backend."""
     peer_fault: Finding | None = None
     """Why nothing should be copied straight from one GPU to another."""
     one_gpu_on: tuple[str, ...] = ()

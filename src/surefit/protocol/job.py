@@ -1,4 +1,4 @@
-"""A run of several processes, on one host or on many."""
+"""Describes a job, which is a run of several processes on one host or on many, and finds its addresses."""
 
 import socket
 from dataclasses import dataclass
@@ -10,27 +10,27 @@ MISJUDGED = "processes-misjudged"
 
 @dataclass(frozen=True)
 class Member:
-    """One process's place in the job. The launcher fills it in before the script starts."""
+    """One process's rank in the job, and how it reaches the others. The launcher fills it in."""
 
     backend: str
     rank: int
     size: int
     """How many processes the job has, on all hosts."""
     local_rank: int
-    """On torch, the position of this process's device among its host's."""
+    """The process's position on its host. On torch, that is its device's too."""
     node: int
     nodes: int
     host: str
     port: int
-    """With `host`: torch's store, which the launcher has started, or where rank 0 starts JAX's coordinator."""
+    """The port on `host` of torch's store, which the launcher has started, or of rank 0's JAX coordinator."""
     attempt: str
-    """New at each start of the script, and the same in all processes. It keeps their keys in the store apart."""
+    """A token that is new at each start of the script and the same in all processes. It prefixes the store's keys."""
     seed: int
-    """Below 2**31, and the same in all processes."""
+    """A random seed below 2**31, the same in all processes."""
     is_on_loopback: bool
     """Whether the whole job is on this machine, so that nothing may listen beyond it."""
     devices: int = 0
-    """How many the job has, on all hosts."""
+    """How many devices the job has, on all hosts."""
     local_size: int = 1
 
     @property
@@ -43,7 +43,7 @@ def address(host: str, port: int) -> str:
 
 
 def route_to(host: str, port: int) -> tuple[str, str]:
-    """The addresses of its two ends: this machine's and that host's."""
+    """The addresses at the two ends of the route to `host`: this machine's and that host's."""
     family, kind, _, _, found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(found)  # which sends nothing
@@ -51,7 +51,7 @@ def route_to(host: str, port: int) -> tuple[str, str]:
 
 
 def listen(host: str, port: int, is_on_loopback: bool) -> socket.socket:
-    """Beyond loopback, on every interface: a host's own name may mean another address to it than to its peers."""
+    """Opens a server socket. Beyond loopback it is on every interface, as a host's own name may resolve otherwise."""
     if is_on_loopback:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     if socket.has_dualstack_ipv6():

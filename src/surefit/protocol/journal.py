@@ -20,6 +20,8 @@ _PARTS = ("start_up", "compiling", "waiting_for_data", "stepping")
 
 @dataclass(frozen=True)
 class LayerPath:
+    """Whether a recurrent layer runs fused or as stock Keras, and why."""
+
     model: str
     layer: str
     path: Literal["fused", "stock"]
@@ -39,7 +41,7 @@ def say(text: str) -> None:
 
 
 class Journal:
-    """The script's process appends each event to `events_file`, so the launcher has them even after a crash."""
+    """Records a run's events. The script's process appends each to `events_file`, so that they outlive a crash."""
 
     def __init__(self, backend: str | None, devices: list[str], events_file: str | None = None) -> None:
         self.backend = backend
@@ -48,9 +50,9 @@ class Journal:
         self.layers: dict[tuple[str, str], LayerPath] = {}
         self.calls: dict[str, dict[str, float]] = {}
         self._spent: dict[float, dict[str, float]] = {}
-        """For each start of the script, by when it was."""
+        """Seconds by what they went to, for each start of the script, keyed by its time."""
         self.seconds_on_kernels = 0.0
-        """Spent compiling, testing and timing them, which a step's later compiles don't repeat."""
+        """Seconds spent compiling, testing and timing kernels, which a step's later compiles don't repeat."""
         self.stalls: list[dict[str, Any]] = []
         self.crashes: list[dict[str, Any]] = []
         self.restarts = 0
@@ -60,7 +62,7 @@ class Journal:
         self._process = os.getpid()
 
     def speak_through_launcher(self) -> None:
-        """From now on, all that this process would `say`. The launcher says it once for all of a host's processes."""
+        """Hands all that this process would `say` to the launcher, which says it once for a host's processes."""
         global _hand_to_launcher
         _hand_to_launcher = lambda text: self._append("said", {"text": text})  # noqa: E731
 
@@ -78,7 +80,7 @@ class Journal:
             self.add_event(finding)
 
     def add_event(self, finding: Finding) -> None:
-        """Told each time, since it has happened anew."""
+        """Records and shows a finding even if it is known, since it has happened anew."""
         self._record("finding", dataclasses.asdict(finding))
         say(render(finding))
 
@@ -116,7 +118,7 @@ class Journal:
             self._record("spent", {"started": self.started, "parts": self._spent[self.started]})
 
     def replay(self, events_file: Path) -> None:
-        """Take in, silently, what another process recorded."""
+        """Takes in, silently, what another process recorded."""
         for line in events_file.read_text(encoding="ascii").splitlines() if events_file.exists() else ():
             with contextlib.suppress(json.JSONDecodeError):  # a killed process can leave half a line
                 self.apply(*json.loads(line))

@@ -12,24 +12,20 @@ from surefit.findings import Finding, RefusalError, finding, plural
 from surefit.protocol.journal import Journal, say
 
 SCHEMA = 1
-_PART_NAMES = {
-    "start_up": "start-up",
-    "compiling": "compiling",
-    "waiting_for_data": "waiting for data",
-    "stepping": "stepping",
-    "other": "other",
-}
+_PART_NAMES = {"start_up": "start-up", "waiting_for_data": "waiting for data"}
 
 
 @dataclass(frozen=True)
 class Ending:
+    """How a run ended, as the report's `ended` field gives it."""
+
     how: Literal["exit", "signal", "stalled", "peer", "refused", "disabled"]
     exit_code: int | None = None
     signal: str | None = None
 
 
 def check_report_path(path: str | os.PathLike[str]) -> Path:
-    """The absolute path, once it is known to be usable: nobody should learn otherwise after hours of training."""
+    """The report's absolute path. An unusable one is refused now, and not after hours of training."""
     report = Path(path).expanduser().absolute()
     try:
         if report.suffix == ".py":  # `--report train.py ARGS`, with the report's name forgotten
@@ -72,8 +68,8 @@ def summarise(journal: Journal, ending: Ending) -> None:
     else:
         outcome = f"exited with {ending.exit_code}" if ending.exit_code else "finished"
     total = time.monotonic() - journal.started
-    split = ", ".join(f"{_PART_NAMES[part]} {seconds:.1f}" for part, seconds in journal.split_time(total).items())
-    parts = [f"{outcome} after {total:.1f} s" + f" ({split})" * bool(split)]
+    split = ", ".join(f"{_PART_NAMES.get(part, part)} {spent:.1f}" for part, spent in journal.split_time(total).items())
+    parts = [f"{outcome} after {total:.1f} s" + (f" ({split})" if split else "")]
     if journal.restarts:
         parts.append(plural(journal.restarts, "restart"))
     if journal.layers:

@@ -1,4 +1,4 @@
-"""What the user asked for."""
+"""The settings of a run, which the launcher hands to the script's process as JSON."""
 
 import dataclasses
 import json
@@ -21,21 +21,23 @@ MOST_CPU_DEVICES = 64  # each one is a thread that every collective waits for
 
 @dataclass(frozen=True)
 class Settings:
+    """What the user asked for, and what the launcher has found out for the script's process."""
+
     gpus: tuple[int, ...] | None = None
-    """Positions among the GPUs that the process sees; None takes all."""
+    """The GPUs to use, as positions among the GPUs that the process sees; None takes all."""
     cpu_devices: int | None = None
     backend: str | None = None
     off: tuple[str, ...] = ()
     stall_after: float | None = None
-    """In seconds. None adapts to the steps seen."""
+    """The seconds without progress that make a stall. None adapts to the steps seen."""
     on_stall: str | None = None
-    """`report` or `stop`. None stops a job of several processes, and reports on a single one."""
+    """What a stall leads to: `report` or `stop`. None stops several processes, and reports on a single one."""
     restarts: int = 0
     python: str | None = None
     has_runtime: bool = True
     """Whether Surefit can load in the script's interpreter."""
     checkpoint_dir: str | None = None
-    """An absolute path."""
+    """The absolute path of the checkpoints' folder."""
     checkpoint_every: float = 600.0
     expected_gpus: int = 0
     """How many GPUs the launcher saw through the driver."""
@@ -44,14 +46,14 @@ class Settings:
     gpu_kind: str | None = None
     """The GPUs' one model and driver, which key what is compiled for them. None if that isn't known."""
     warm_ups: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    """For a framework whose kernels the driver must compile, the command that has it do so."""
+    """The command that has the driver compile a framework's kernels, for each framework that needs it."""
     launched_at: float | None = None
-    """By `time.monotonic`, which all processes share."""
+    """When the launcher started the script, by `time.monotonic`, which all processes share."""
     events_file: str | None = None
     pulse_file: str | None = None
     diagnosis: Diagnosis = dataclasses.field(default_factory=Diagnosis)
     member: Member | None = None
-    """None where the script runs in one process."""
+    """This process's part in its job. None where the script runs in one process."""
     is_kept_to_one_process: bool = False
     """Whether the launcher has said why torch gets no process for each device."""
 
@@ -76,7 +78,7 @@ class Settings:
                 raise ValueError(f"there is no feature {name!r} to turn off; choose from {', '.join(FEATURES)}")
 
     def expected_devices(self) -> list[str]:
-        """The devices that the run should get, judged without starting a framework. In a job, those of all hosts."""
+        """The devices that the run should get, found without starting a framework. In a job, those of all hosts."""
         if self.member and self.member.devices:
             kind = "gpu" if self.expected_gpus else "cpu"
             return [f"{kind}:{index}" for index in range(self.member.devices)]

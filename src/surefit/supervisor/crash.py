@@ -1,17 +1,38 @@
-"""Says where and why a run ended badly."""
+"""Says where and why a run ended badly, and whether the error is the script's own or the machine's."""
 
+import errno
+import re
 import signal
+import socket
 
 from surefit.doctor.rules.words import size
 from surefit.findings import Finding, finding, plural
 from surefit.protocol.journal import Journal, say
 from surefit.protocol.report import Ending
-from surefit.supervisor.watched import FAULTS, Outcome, tell_causes
-from surefit.watchdog.stall import place, say_stacks
+from surefit.supervisor.monitor import FAULTS, Outcome, report_causes
+from surefit.watchdog.stall import progress_fields, say_stacks
 
 _STALLED = 124
 _ASKED_TO_END = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
+_BETWEEN_ERRORS = re.compile(r"^(?:The above exception was|During handling of the above| *\+-).*\n", re.MULTILINE)
+_MARGIN_OF_A_GROUP = re.compile(r"^ +\| ", re.MULTILINE)
+_FRAME = re.compile(r"^  File .*\n(?:    .*\n|  \[Previous line.*\n)*", re.MULTILINE)
+# These quote the script's names and paths, which may be anything.
+_MISTAKE = re.compile(r"(Key|Index|Name|Attribute|Type|Import|ModuleNotFound|FileNotFound|Syntax|Assertion)Error\b")
+_ERRNOS = (
+    *(errno.ENOMEM, errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.EROFS, errno.ENOTCONN),
+    *(errno.ENETDOWN, errno.ENETUNREACH, errno.ENETRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+    *(errno.ECONNABORTED, errno.ECONNREFUSED, errno.ECONNRESET, errno.ETIMEDOUT, socket.EAI_AGAIN, socket.EAI_NONAME),
+)
+_OF_THE_MACHINE = re.compile(
+    r"\b(CUDA|NCCL)\b|CUDA_ERROR|\b(cuda|nccl)\w*Error|\bCU[A-Z]+_STATUS"
+    r"|RESOURCE_EXHAUSTED|INTERNAL:|UNAVAILABLE:|DEADLINE_EXCEEDED"
+    r"|(ResourceExhausted|Internal|Unavailable|Aborted|DeadlineExceeded|Memory|Connect\w*|Timeout|BrokenPipe)Error"
+    r"|\b(URLError|SSL(EOF)?Error|RemoteDisconnected|IncompleteRead|ContentTooShortError|ReadTimeout|socket\.timeout)\b"
+    r"|HTTP Error (408|429|5\d\d)|\b5\d\d Server Error|\b429 Client Error"
+    rf"|\[Errno ({'|'.join(map(str, _ERRNOS))})\]"
+)
 
 
 def signal_name(number: int) -> str:
@@ -34,7 +55,7 @@ def report_leftovers(count: int) -> None:
 
 
 def report_ending(outcome: Outcome, journal: Journal, rank: int | None = None) -> list[Finding]:
-    """Returns the causes that were found. `rank` is the process's, if the script ran in several."""
+    """Reports a bad end, and returns its causes. `rank` is the process's, if the script ran in several."""
     who = "the script" if rank is None else f"rank {rank}"
     status, where, memory = outcome.exit.status, outcome.pulse.where(), _describe_memory(outcome)
     report_leftovers(outcome.exit.leftovers)
@@ -51,10 +72,10 @@ def report_ending(outcome: Outcome, journal: Journal, rank: int | None = None) -
         journal.add_event(finding("script-crashed", f"{who} crashed with {signal_name(-status)} {where}", seen=memory))
     if outcome.stacks:
         say_stacks(outcome.stacks)
-    tell_causes(causes := outcome.causes(), journal)
+    report_causes(causes := outcome.causes(), journal)
     journal.crashes.append(
         {
-            **place(outcome.pulse),
+            **progress_fields(outcome.pulse),
             "stacks": outcome.stacks or outcome.exception,
             "out_of_memory": outcome.was_out_of_memory,
             "resident_bytes": outcome.resident_bytes,
@@ -68,14 +89,28 @@ def report_ending(outcome: Outcome, journal: Journal, rank: int | None = None) -
 
 
 def _peak_bytes(outcome: Outcome) -> int | None:
-    """The kernel's figure leaves out a worker that the script never waited for."""
+    """The peak memory. The kernel's figure leaves out a worker that the script never waited for."""
     return outcome.exit.peak_bytes and max(outcome.exit.peak_bytes, outcome.resident_bytes or 0)
 
 
 def _describe_memory(outcome: Outcome) -> str:
-    amounts = {
-        "in use": outcome.resident_bytes,
-        "at its peak": _peak_bytes(outcome),
-        "available": outcome.available_bytes,
-    }
+    peak = _peak_bytes(outcome)
+    amounts = {"in use": outcome.resident_bytes, "at its peak": peak, "available": outcome.available_bytes}
     return "memory: " + (", ".join(f"{size(count)} {name}" for name, count in amounts.items() if count) or "not known")
+
+
+def scripts_own_error(traceback: str) -> str | None:
+    """The last error's message if the script is at fault. None if it or one behind it comes from the machine."""
+    messages = _messages(traceback)  # only each error's own words: a path or a line of source may hold any of the names
+    if any(_OF_THE_MACHINE.search(words) and not _MISTAKE.match(words) for words in messages):
+        return None
+    return messages[-1] if messages else None
+
+
+def last_error_message(traceback: str) -> str:
+    return "".join(_messages(traceback)[-1:])
+
+
+def _messages(traceback: str) -> list[str]:
+    errors = _BETWEEN_ERRORS.split(_MARGIN_OF_A_GROUP.sub("", traceback))
+    return [words for error in errors if (words := _FRAME.split(error)[-1].strip())]

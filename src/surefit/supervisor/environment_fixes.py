@@ -36,29 +36,30 @@ _NEEDS_PEER_COPIES = ("tensorflow",)  # it has no switch for them
 
 @dataclass
 class EnvironmentFixes:
+    """The script's environment with the doctor's fixes applied, and the findings that say so."""
+
     environment: dict[str, str]
     findings: list[Finding] = field(default_factory=list)
     diagnosis: Diagnosis = field(default_factory=Diagnosis)
     warm_ups: dict[str, list[str]] = field(default_factory=dict)
 
 
-def consult(
+def find_fixes(
     driver: Driver, settings: Settings, environment: Mapping[str, str], journal: Journal, learnt: Sequence[Advice]
 ) -> EnvironmentFixes:
-    """`learnt` is advice from failures of this same run."""
+    """Examines the machine, and applies the fixes. `learnt` is advice from failures of this same run."""
     cache = Cache(None if "cache" in settings.off else cache_folder(DOCTOR), journal)
-    return treat(
-        quick_snapshot(driver, settings.python or sys.executable, environment, cache), settings, environment, learnt
-    )
+    snapshot = quick_snapshot(driver, settings.python or sys.executable, environment, cache)
+    return treat(snapshot, settings, environment, learnt)
 
 
 def treat(
     snapshot: Snapshot, settings: Settings, environment: Mapping[str, str], learnt: Sequence[Advice] = ()
 ) -> EnvironmentFixes:
-    treatment, advice = EnvironmentFixes(dict(environment)), judge(snapshot)
+    fixes, advice = EnvironmentFixes(dict(environment)), judge(snapshot)
     unfit = [one for one in advice if one.remedy and one.remedy.without_gpus]
     if unfit:
-        treatment.findings += _leave_out(unfit, snapshot, treatment.environment)
+        fixes.findings += _leave_out(unfit, snapshot, fixes.environment)
         advice = [one for one in advice if one not in unfit]  # a suspect pair stays one: the script may choose it
 
     if settings.has_runtime:
@@ -68,23 +69,23 @@ def treat(
     for one in (*advice, *learnt):
         if settings.backend and one.backend not in (None, settings.backend):
             continue
-        found = replace(one.finding, action=_apply(one.remedy, treatment.environment)) if one.remedy else one.finding
+        found = replace(one.finding, action=_apply(one.remedy, fixes.environment)) if one.remedy else one.finding
         if found.code in peers.CODES:
-            are_off = one.remedy is not None and one.remedy.variables.items() <= treatment.environment.items()
-            found = _avoid_peer_copies(found, are_off, snapshot, settings, treatment)
+            are_off = one.remedy is not None and one.remedy.variables.items() <= fixes.environment.items()
+            found = _avoid_peer_copies(found, are_off, snapshot, settings, fixes)
         if found.code == _JIT and found.severity == "warning" and one.remedy and "cache" not in settings.off:
-            found = replace(found, action=_plan_warm_up(str(one.backend), snapshot, settings, treatment))
+            found = replace(found, action=_plan_warm_up(str(one.backend), snapshot, settings, fixes))
         if found.severity == "info" and not found.action:
             continue
         if one.backend and awaits_the_backend:
-            treatment.diagnosis.by_backend.setdefault(one.backend, []).append(found)
+            fixes.diagnosis.by_backend.setdefault(one.backend, []).append(found)
         else:
-            treatment.findings.append(found)
-    return treatment
+            fixes.findings.append(found)
+    return fixes
 
 
 def _apply(remedy: Remedy, environment: dict[str, str]) -> str:
-    """What was done."""
+    """Applies `remedy` to `environment`, and says what was done."""
     for name, value in remedy.variables.items():
         if environment.get(name, value) != value:
             return f"nothing, since you set {name}"
@@ -92,11 +93,11 @@ def _apply(remedy: Remedy, environment: dict[str, str]) -> str:
     for name, folder in remedy.search_paths.items():
         environment[name] = os.pathsep.join(filter(None, [environment.get(name), folder]))
     changed = ", ".join([*map("=".join, remedy.variables.items()), *remedy.search_paths])
-    return remedy.did + f" ({changed})" * bool(changed)
+    return f"{remedy.did} ({changed})" if changed else remedy.did
 
 
-def _plan_warm_up(framework: str, snapshot: Snapshot, settings: Settings, treatment: EnvironmentFixes) -> str:
-    """What will be done."""
+def _plan_warm_up(framework: str, snapshot: Snapshot, settings: Settings, fixes: EnvironmentFixes) -> str:
+    """Adds the command that warms the driver's cache, and says what will be done."""
     build = next(build for build in snapshot.software.builds if build.framework == framework)
     job = Job(
         framework,
@@ -107,9 +108,9 @@ def _plan_warm_up(framework: str, snapshot: Snapshot, settings: Settings, treatm
         snapshot.software.backend,
         settings.events_file,
     )
-    if all(job.stamp(gpu, treatment.environment.get("CUDA_CACHE_PATH", "")).exists() for gpu in job.capabilities):
+    if all(job.stamp(gpu, fixes.environment.get("CUDA_CACHE_PATH", "")).exists() for gpu in job.capabilities):
         return "using the kernels that an earlier run compiled"
-    treatment.warm_ups[framework] = job.command()
+    fixes.warm_ups[framework] = job.command()
     return "compiling them on one GPU of each kind when the script imports it, and keeping them for later runs"
 
 
@@ -127,7 +128,7 @@ def _leave_out(unfit: list[Advice], snapshot: Snapshot, environment: dict[str, s
 
 
 def _avoid_peer_copies(
-    found: Finding, are_off: bool, snapshot: Snapshot, settings: Settings, treatment: EnvironmentFixes
+    found: Finding, are_off: bool, snapshot: Snapshot, settings: Settings, fixes: EnvironmentFixes
 ) -> Finding:
     one_gpu_on: tuple[str, ...]
     if not are_off or peers.staged_copies_fail(snapshot):
@@ -144,5 +145,5 @@ def _avoid_peer_copies(
         only_on = "" if settings.backend or one_gpu_on == BACKENDS else "on that backend, "
         more = f"; {reason}, so {only_on}running on the first GPU only, unless the script names more"
     found = replace(found, action=found.action + more)
-    treatment.diagnosis = replace(treatment.diagnosis, peer_fault=found, one_gpu_on=one_gpu_on)
+    fixes.diagnosis = replace(fixes.diagnosis, peer_fault=found, one_gpu_on=one_gpu_on)
     return found

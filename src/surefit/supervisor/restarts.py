@@ -1,4 +1,4 @@
-"""Whether to start the script again, and with what mended."""
+"""Decides whether to start the script again, and with which fixes."""
 
 import dataclasses
 import time
@@ -12,7 +12,7 @@ from surefit.findings import Finding, finding, plain, plural
 from surefit.protocol import checkpoints
 from surefit.protocol.journal import Journal, say
 from surefit.protocol.report import Ending
-from surefit.supervisor.blame import scripts_own_error
+from surefit.supervisor.crash import scripts_own_error
 from surefit.watchdog.stall import ON_THE_DEVICES
 
 _MOST_WITHOUT_PROGRESS = 2
@@ -37,27 +37,31 @@ class Failure:
     """How a start of the script ended, as far as that bears on another."""
 
     status: int
-    """Negative for a signal."""
+    """The exit status, negative for a signal."""
     was_stopped: bool = False
-    """For a stall."""
+    """Whether it was stopped for a stall."""
     waited_for: str | None = None
     exception: str = ""
     epoch: int = 0
     causes: list[Finding] = field(default_factory=list)
-    hopeless_because: str | None = None
+    fatal_because: str | None = None
     is_of_the_machine: bool = False
-    """Whatever the status suggests."""
+    """Whether the machine is at fault, whatever the status suggests."""
 
 
 @dataclass(frozen=True)
-class Result:
+class AttemptResult:
+    """How one attempt ended, and whether another may follow."""
+
     ending: Ending
     has_failed: bool = False
-    objection: str | None = None
-    """To a restart."""
+    give_up_reason: str | None = None
+    """Why not to restart."""
 
 
 class Restarts:
+    """Decides after each failure whether to restart, and collects the fixes that the failures call for."""
+
     def __init__(self, most: int, checkpoint_dir: str | None, journal: Journal) -> None:
         self._most, self._journal = most, journal
         self._folder = Path(checkpoint_dir) if checkpoint_dir else None
@@ -67,15 +71,15 @@ class Restarts:
         self.advice: list[Advice] = []
         """What the failures so far call for."""
 
-    def objection(self, failure: Failure) -> str | None:
+    def give_up_reason(self, failure: Failure) -> str | None:
         """Why another start is of no use. In a job node 0 is asked, and the others only `learn`."""
         return self._why_give_up(failure, self.learn(failure)) if self._most else None
 
-    def goes_on(self, result: Result, is_interrupted: Callable[[], object]) -> bool:
+    def goes_on(self, result: AttemptResult, is_interrupted: Callable[[], object]) -> bool:
         if not self._most or is_interrupted() or not result.has_failed:
             return False
-        if result.objection:
-            self._journal.add(finding("restart-given-up", "not restarting the script", seen=result.objection))
+        if result.give_up_reason:
+            self._journal.add(finding("restart-given-up", "not restarting the script", seen=result.give_up_reason))
             return False
         self._await_gpu_memory(is_interrupted)
         if is_interrupted():
@@ -90,7 +94,7 @@ class Restarts:
         return "from the beginning, as there is no " + ("checkpoint yet" if self._folder else "--checkpoint-dir")
 
     def learn(self, failure: Failure) -> bool:
-        """Whether it calls for a new remedy."""
+        """Notes the fixes for a failure's causes. Returns whether it calls for a new remedy."""
         causes = failure.causes
         is_on_several_gpus = sum(name.startswith("gpu") for name in self._journal.devices) > 1
         if failure.was_stopped and is_on_several_gpus and failure.waited_for in ON_THE_DEVICES:
@@ -103,8 +107,8 @@ class Restarts:
         return len(self.advice) > known
 
     def _why_give_up(self, failure: Failure, has_new_remedy: bool) -> str | None:
-        if failure.hopeless_because:
-            return failure.hopeless_because
+        if failure.fatal_because:
+            return failure.fatal_because
         if not (has_new_remedy or failure.is_of_the_machine) and (failure.status > 0 or failure.was_stopped):
             if message := scripts_own_error(failure.exception):
                 return f"the error is the script's own: {plain(message)[:200]}"
@@ -125,7 +129,7 @@ class Restarts:
         return self._furthest != earlier
 
     def _await_gpu_memory(self, is_interrupted: Callable[[], object]) -> None:
-        """The driver frees a dead process's memory some time after its end."""
+        """Waits for the GPUs' memory. The driver frees a dead process's memory some time after its end."""
         deadline = time.monotonic() + _SECONDS_FOR_MEMORY
         while any(free < self._free_before.get(gpu, 0) - _SLACK_BYTES for gpu, free in _free_memory().items()):
             if is_interrupted() or time.monotonic() > deadline:

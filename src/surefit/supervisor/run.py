@@ -1,4 +1,4 @@
-"""One `surefit run`, from the plan to the report."""
+"""Carries out one `surefit run`, from the plan to the report."""
 
 import contextlib
 import dataclasses
@@ -15,29 +15,31 @@ from surefit.protocol import checkpoints
 from surefit.protocol.journal import Journal, say
 from surefit.protocol.report import Ending, check_report_path, summarise, write_report
 from surefit.protocol.settings import Settings
-from surefit.supervisor.attempt import Attempt
+from surefit.supervisor.child_process import ChildProcess, Exit
 from surefit.supervisor.crash import ending_of, report_ending
-from surefit.supervisor.nodes.layout import KEPT_TO_ONE_PROCESS, NodeLayout, choose_shape, mend_shape
-from surefit.supervisor.nodes.place import Place
+from surefit.supervisor.monitor import TO_STOP, Outcome, ProcessFiles, ProcessMonitor, watchdog_failed
+from surefit.supervisor.nodes.layout import KEPT_TO_ONE_PROCESS, NodeLayout, choose_layout, corrected_layout
+from surefit.supervisor.nodes.place import ClusterSpec
 from surefit.supervisor.plan import LaunchPlan, plan_launch
-from surefit.supervisor.restarts import Failure, Restarts, Result
+from surefit.supervisor.restarts import AttemptResult, Failure, Restarts
 from surefit.supervisor.signals import SignalRelay
-from surefit.supervisor.traces import Traces
+from surefit.supervisor.stderr import StderrRelay
+from surefit.watchdog.stall import StallKind
 
 _WRONG_USAGE = 2
 _STDIN, _STDERR = 0, 2
 
 
-def supervise(arguments: Sequence[str], settings: Settings, place: Place, report: str | None) -> int:
-    """Run `python ARGUMENTS` under Surefit, and return the status to exit with."""
+def supervise(arguments: Sequence[str], settings: Settings, cluster: ClusterSpec, report: str | None) -> int:
+    """Runs `python ARGUMENTS` under Surefit, and returns the status to exit with."""
     _fill_standard_descriptors()
     journal = Journal(settings.backend, [])
     report_path = None
     try:
         report_path = None if report is None else check_report_path(report)
-        folder = None if place.node else settings.checkpoint_dir  # only rank 0 writes there
+        folder = None if cluster.node else settings.checkpoint_dir  # only rank 0 writes there
         with checkpoints.claim(Path(folder)) if folder else contextlib.nullcontext():
-            ending = _run(arguments, settings, place, journal)
+            ending = _run(arguments, settings, cluster, journal)
     except RefusalError as refusal:
         journal.add(refusal.finding)
         ending = Ending("refused", _WRONG_USAGE)
@@ -53,7 +55,7 @@ def supervise(arguments: Sequence[str], settings: Settings, place: Place, report
 
 
 def _fill_standard_descriptors() -> None:
-    """Where one is closed, the next file opened would take its number, and get the script's output."""
+    """Opens /dev/null on closed standard descriptors. Else the next file opened would get the script's output."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= _STDERR:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
@@ -66,63 +68,65 @@ def _has_the_terminal() -> bool:
         return False
 
 
-def _run(arguments: Sequence[str], settings: Settings, place: Place, journal: Journal) -> Ending:
+def _run(arguments: Sequence[str], settings: Settings, cluster: ClusterSpec, journal: Journal) -> Ending:
     signals, restarts = SignalRelay(), Restarts(settings.restarts, settings.checkpoint_dir, journal)
     result = None
     while result is None or restarts.goes_on(result, lambda: signals.asked_to_end):
         with tempfile.TemporaryDirectory(prefix="surefit-", ignore_cleanup_errors=True) as folder:
-            traces = Traces(Path(folder))
-            own = dataclasses.replace(
-                settings,
-                launched_at=time.monotonic(),
-                events_file=str(traces.events),
-                pulse_file=str(traces.pulse_file),
-            )
+            files = ProcessFiles(Path(folder))
+            own = files.named_in(dataclasses.replace(settings, launched_at=time.monotonic()))
             try:
                 plan = plan_launch(arguments, own, os.environ, journal, restarts.advice)
-                shape = choose_shape(arguments, plan, place, journal)
-                in_job = shape and _run_job(plan, shape, traces, journal, signals, restarts)
+                layout = choose_layout(plan, cluster, journal)
+                in_job = layout and _run_job(plan, layout, files, journal, signals, restarts)
             except RefusalError as refusal:
                 if result is None:
                     raise
                 journal.add(refusal.finding)  # the script has run, and so the run ends as that did
                 break
-            result = in_job or _run_alone(plan, traces, journal, signals, restarts)
+            result = in_job or _run_alone(plan, files, journal, signals, restarts)
     return result.ending
 
 
 def _run_job(
-    plan: LaunchPlan, shape: NodeLayout, traces: Traces, journal: Journal, signals: SignalRelay, restarts: Restarts
-) -> Result | None:
+    plan: LaunchPlan,
+    layout: NodeLayout,
+    files: ProcessFiles,
+    journal: Journal,
+    signals: SignalRelay,
+    restarts: Restarts,
+) -> AttemptResult | None:
     from surefit.supervisor.nodes.attempt import JobAttempt  # most runs have one process, and should start at once
 
     announce = functools.partial(_announce, plan, journal)
     result = None
-    for folder in (traces.folder, traces.folder / "again"):
+    for folder in (files.folder, files.folder / "again"):
         folder.mkdir(exist_ok=True)
-        result = JobAttempt(plan, shape, folder, journal, signals, restarts).run(announce)
-        if not (mended := mend_shape(shape, journal)):
+        result = JobAttempt(plan, layout, folder, journal).run(signals, restarts, announce)
+        if not (corrected := corrected_layout(layout, journal)):
             break
         say("surefit: starting the script again, in the processes that it needs")
-        if (shape := mended).processes == 1:
+        if (layout := corrected).processes == 1:
             return None
-    journal.replay(traces.events)  # of warming the driver's cache
-    _tell_diagnosis(plan, journal)
+    journal.replay(files.events)  # of warming the driver's cache
+    _report_diagnosis(plan, journal)
     return result
 
 
-def _run_alone(plan: LaunchPlan, traces: Traces, journal: Journal, signals: SignalRelay, restarts: Restarts) -> Result:
+def _run_alone(
+    plan: LaunchPlan, files: ProcessFiles, journal: Journal, signals: SignalRelay, restarts: Restarts
+) -> AttemptResult:
     if any(found.code in KEPT_TO_ONE_PROCESS for found in journal.findings):
         plan = plan.with_settings(dataclasses.replace(plan.settings, is_kept_to_one_process=True))
     _announce(plan, journal, plan.environment.get("KERAS_BACKEND") or None, plan.settings.expected_devices())
-    outcome = Attempt(plan, traces, journal).run(signals)
-    _tell_diagnosis(plan, journal)
+    outcome = Attempt(plan, files, journal).run(signals)
+    _report_diagnosis(plan, journal)
     status, was_stopped, causes = outcome.exit.status, outcome.was_stopped, report_ending(outcome, journal)
     if not (status or was_stopped):
-        return Result(ending_of(status))
+        return AttemptResult(ending_of(status))
     waited_for = journal.stalls[-1]["waiting_for"] if was_stopped else None
     failure = Failure(status, was_stopped, waited_for, outcome.exception, outcome.pulse.epoch, causes)
-    return Result(ending_of(status, was_stopped), True, restarts.objection(failure))
+    return AttemptResult(ending_of(status, was_stopped), True, restarts.give_up_reason(failure))
 
 
 def _announce(plan: LaunchPlan, journal: Journal, backend: str | None, devices: list[str]) -> None:
@@ -135,8 +139,62 @@ def _announce(plan: LaunchPlan, journal: Journal, backend: str | None, devices: 
             say(plain(f"surefit: in case the script uses {name}: {'; '.join(actions)}"))
 
 
-def _tell_diagnosis(plan: LaunchPlan, journal: Journal) -> None:
-    """In case Keras never loaded."""
+def _report_diagnosis(plan: LaunchPlan, journal: Journal) -> None:
+    """Reports the findings that waited for the backend, in case Keras never loaded."""
     for backend, findings in plan.settings.diagnosis.by_backend.items():
         for found in findings if journal.backend in (None, backend) else ():
             journal.add(found)
+
+
+class Attempt:
+    """One start of the script in one process, watched until it ends."""
+
+    def __init__(self, plan: LaunchPlan, files: ProcessFiles, journal: Journal) -> None:
+        self._plan, self._files, self._journal = plan, files, journal
+        self._was_stopped = False
+
+    def run(self, signals: SignalRelay) -> Outcome:
+        stderr = StderrRelay()
+        self._monitor = ProcessMonitor(self._plan.settings, self._files, stderr)
+        self._script = ChildProcess(self._plan.command, self._plan.environment, stderr.scripts_end, self._files.folder)
+        stderr.start()
+        signals.start(self._script.send_signal)
+        ended = self._watch()
+        signals.stop()
+        stderr.finish()
+        self._journal.replay(self._files.events)
+        outcome = self._monitor.outcome(ended, self._was_stopped)
+        self._script.close()
+        return outcome
+
+    def _watch(self) -> Exit:
+        interval = self._monitor.poll_seconds
+        is_polling, last = True, time.monotonic()
+        while not (ended := self._script.wait(interval)):
+            # Time in which the launcher itself was suspended doesn't count.
+            elapsed, last = min(time.monotonic() - last, 2 * interval), time.monotonic()
+            try:
+                if is_polling and (verdict := self._monitor.poll(self._script.pid, elapsed)):
+                    self._report(verdict)
+            except Exception as error:
+                is_polling = False
+                self._journal.add(watchdog_failed(error))
+            if self._was_stopped:
+                return self._stop()
+        return ended
+
+    def _report(self, verdict: StallKind) -> None:
+        stacks, did = self._files.take_stacks(self._script.pid), "nothing; `--on-stall stop` would act"
+        if self._files.pulse.read() != self._monitor.pulse:
+            did = "nothing, as it has just gone on"
+        elif verdict == "stalled" and self._plan.settings.on_stall == "stop":
+            self._was_stopped, did = True, "stopping the script"
+        self._journal.replay(self._files.events)
+        self._monitor.report(verdict, stacks, did, self._journal)
+
+    def _stop(self) -> Exit:
+        for number, seconds in TO_STOP:
+            self._script.send_signal(number)
+            if ended := self._script.wait(seconds):
+                return ended
+        return Exit(-signal.SIGKILL)  # it is stuck in the driver, and its guardian goes on waiting

@@ -7,10 +7,10 @@ from types import FrameType
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _RELAYED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
-_WITNESS_SECONDS = 0.2
+_PROBE_SECONDS = 0.2
 
 
-class _GroupWitness:
+class _GroupSignalProbe:
     """Tells a signal sent to the whole process group, as Ctrl-C is, from one sent to the launcher alone.
 
     The script already has the first kind, and a second copy would interrupt its clean-up. The kernel doesn't say
@@ -28,7 +28,7 @@ class _GroupWitness:
 
     def was_hit(self) -> bool:
         try:
-            self._process.wait(_WITNESS_SECONDS)
+            self._process.wait(_PROBE_SECONDS)
         except subprocess.TimeoutExpired:
             return False
         self.close()
@@ -41,17 +41,17 @@ class _GroupWitness:
 
 
 class SignalRelay:
-    """Once it has started, no signal ends the launcher, which has a report to write."""
+    """Relays signals to the script. Once it has started, no signal ends the launcher, which has a report to write."""
 
     def __init__(self) -> None:
         self.asked_to_end: int | None = None
         self._send: Callable[[int], None] | None = None
-        self._witness: _GroupWitness | None = None
+        self._probe: _GroupSignalProbe | None = None
         self._passed_on: int | None = None
 
     def start(self, send: Callable[[int], None], is_apart: bool = False) -> None:
-        """`is_apart` says that the script is outside the launcher's session, where the terminal doesn't reach it."""
-        self._witness, self._send = _GroupWitness(is_apart), send
+        """Starts relaying. `is_apart` says that the script is in another session, beyond the terminal's reach."""
+        self._probe, self._send = _GroupSignalProbe(is_apart), send
         if is_apart and signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
             signal.signal(signal.SIGTSTP, self._suspend)
         for number in _RELAYED:
@@ -61,14 +61,14 @@ class SignalRelay:
             send(self.asked_to_end)
 
     def stop(self) -> None:
-        witness, self._witness, self._send = self._witness, None, None
-        if witness:
-            witness.close()
+        probe, self._probe, self._send = self._probe, None, None
+        if probe:
+            probe.close()
         if signal.getsignal(signal.SIGTSTP) == self._suspend:
             signal.signal(signal.SIGTSTP, signal.SIG_DFL)
 
-    def pass_on_ask(self, number: int) -> None:
-        """One that came to another node. A scheduler may yet send this node its own copy."""
+    def relay_from_peer(self, number: int) -> None:
+        """Relays a signal to end that came to another node. A scheduler may yet send this node its own copy."""
         if self._send and not self.asked_to_end:
             self.asked_to_end = self._passed_on = number
             self._send(number)
@@ -85,5 +85,5 @@ class SignalRelay:
         if number in _ENDING:
             self.asked_to_end = number
         is_a_copy, self._passed_on = number == self._passed_on, None
-        if self._send and self._witness and not self._witness.was_hit() and not is_a_copy:
+        if self._send and self._probe and not self._probe.was_hit() and not is_a_copy:
             self._send(number)

@@ -11,17 +11,17 @@ import tty
 _STDERR = 2
 _KEPT_BYTES = 256 << 10
 _CHUNK_BYTES = 64 << 10
-_SECONDS_BETWEEN_LOOKS = 0.2
+_POLL_SECONDS = 0.2
 
 
 class StderrRelay:
-    """The script gets a terminal if the launcher has one, so that its colours and progress bars stay.
+    """Copies a process's stderr to the launcher's, through a terminal if that is one, so that colours and bars stay.
 
     From a line that matches `holds_from` on, all is held back until `release`.
     """
 
     def __init__(self, holds_from: re.Pattern[bytes] | None = None) -> None:
-        self._holds_from, self._held, self._turn = holds_from, bytearray(), threading.Lock()
+        self._holds_from, self._held, self._lock = holds_from, bytearray(), threading.Lock()
         self._is_terminal = os.isatty(_STDERR)
         self._source, self.scripts_end = os.openpty() if self._is_terminal else os.pipe()
         if self._is_terminal:
@@ -40,7 +40,7 @@ class StderrRelay:
         return bytes(self._held)
 
     def release(self) -> None:
-        with self._turn:
+        with self._lock:
             _write(self.held)
             self._held.clear()
 
@@ -56,7 +56,7 @@ class StderrRelay:
     def _relay(self) -> None:
         while True:
             was_finishing = self._is_finishing
-            if select.select([self._source], [], [], _SECONDS_BETWEEN_LOOKS)[0]:
+            if select.select([self._source], [], [], _POLL_SECONDS)[0]:
                 try:
                     chunk = os.read(self._source, _CHUNK_BYTES)
                 except OSError:  # that is how a terminal says that its other end is closed
@@ -72,7 +72,7 @@ class StderrRelay:
                 self._copy_size()
 
     def _pass_on(self, chunk: bytes) -> None:
-        with self._turn:
+        with self._lock:
             free = 0 if self._held else len(chunk)
             if free and self._holds_from and (match := self._holds_from.search(chunk)):
                 free = chunk.rfind(b"\n", 0, match.start()) + 1

@@ -28,6 +28,8 @@ _EXERCISE = Path(__file__).parent / "exercise" / "exercise.py"
 
 @dataclass(frozen=True)
 class Job:
+    """The kernels to compile ahead: one framework's, for some kinds of GPU."""
+
     framework: str
     build: str
     python: str
@@ -35,14 +37,14 @@ class Job:
     """The kinds of GPU for which the build has only PTX."""
     driver: str
     backend: str | None
-    """That Keras would choose."""
+    """The backend that Keras would choose."""
     events_file: str | None
 
     def command(self) -> list[str]:
         return [sys.executable, "-P", "-m", __spec__.name, json.dumps(dataclasses.asdict(self))]
 
     def stamp(self, capability: list[int], cache: str) -> Path:
-        """It exists once that kind is warm, and goes when the cache is cleared."""
+        """The path of a file that exists once that kind is warm, and goes when the cache is cleared."""
         return cache_folder(DRIVER) / f"warm-{name_of([self.build, self.driver, str(capability), cache])[:16]}"
 
 

@@ -1,4 +1,4 @@
-"""What a process and its descendants are doing."""
+"""Measures what a process and its descendants are doing."""
 
 import contextlib
 from dataclasses import dataclass
@@ -8,15 +8,15 @@ import psutil
 
 @dataclass(frozen=True)
 class Usage:
-    """Totals since the start, but for the memory."""
+    """The resources that a process and its descendants use: totals since the start, but for the memory."""
 
     cpu_seconds: float = 0.0
     page_faults: int = 0
-    """Of the process alone. Starting any program makes hundreds."""
+    """The page faults of the process alone. Starting any program makes hundreds."""
     bytes_read: int = 0
     bytes_written: int = 0
     resident_bytes: int = 0
-    """Memory that forks share counts for each."""
+    """The memory of all. What forks share counts for each."""
     largest_bytes: int = 0
     is_paused: bool = False
 
@@ -44,7 +44,7 @@ def tree(pid: int) -> list[psutil.Process]:
 
 
 def _page_faults(pid: int) -> int:
-    """psutil doesn't read them on Linux."""
+    """The process's page faults, which psutil doesn't read on Linux."""
     with open(f"/proc/{pid}/stat", "rb") as file:  # noqa: PTH123
         fields = file.read().rpartition(b")")[2].split()
     return int(fields[7]) + int(fields[9])

@@ -1,4 +1,4 @@
-"""How far a run has come, in memory that the script's process shares with its watchdog."""
+"""The heartbeat: how far a run has come, in memory that the script's process shares with its watchdog."""
 
 import mmap
 import struct
@@ -14,14 +14,16 @@ _SIZE = _FAILURE_AT + 1
 
 
 class Pulse(NamedTuple):
+    """One heartbeat: the run's phase, and the steps that it has made."""
+
     phase: str = "start-up"
     awaits_first_step: bool = False
-    """Of a call, an epoch or a new shape, before which there may be much to compile or to read."""
+    """Whether the next step is the first of a call, an epoch or a shape. Much may be compiled or read before it."""
     steps: int = 0
-    """Of any kind, that have finished on the device."""
+    """How many steps of any kind have finished on the device."""
     epoch: int = 0
     batch: int = 0
-    """The last training step's, both counted from 1. Before any, 0."""
+    """The last training step's epoch and batch, both counted from 1. Before any, 0."""
     caller: int = 0
     """The thread that called Keras, as stacks name it."""
 
@@ -31,12 +33,12 @@ class Pulse(NamedTuple):
 
     def where(self) -> str:
         phase = {"start-up": "in start-up", "script": "in the script's own code"}.get(self.phase, f"while {self.phase}")
-        step = f"step {self.batch}" + f" of epoch {self.epoch}" * bool(self.epoch)
+        step = f"step {self.batch} of epoch {self.epoch}" if self.epoch else f"step {self.batch}"
         return f"{phase}, after {step}" if self.batch else f"{phase}, before any training step"
 
 
 class SharedPulse:
-    """A write needs no system call, and what was written outlives a crash. A torn read only looks like progress."""
+    """The newest `Pulse`, in shared memory that outlives a crash. A torn read only looks like progress."""
 
     def __init__(self, path: Path | None = None) -> None:
         if path is None:
@@ -55,7 +57,7 @@ class SharedPulse:
         return Pulse(PHASES[phase], *rest)
 
     def mark(self, phase: str, epoch: int, batch: int) -> None:
-        """Where the calling thread is. The pulse follows the device, and late, so it can't place a crash."""
+        """Records where the calling thread is. The pulse follows the device, and late, so it can't locate a crash."""
         self._memory[_MARK_AT:_FAILURE_AT] = _MARK.pack(_NUMBERS[phase], epoch, batch)
 
     def mark_failure(self) -> None:

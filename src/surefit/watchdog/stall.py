@@ -1,14 +1,36 @@
-"""A stall, as a finding and as a record for the report."""
+"""Reports a stall, and reads what the process waits for from its threads' stacks, as faulthandler prints them."""
 
+import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
-from surefit.findings import Finding, finding, plain
+from surefit.findings import finding, plain
 from surefit.protocol.journal import Journal, say
 from surefit.watchdog.pulse import Pulse
-from surefit.watchdog.stacks import DATA_OR_A_LAYER, waiting_for
-from surefit.watchdog.stall_detector import Verdict
 
+_THREAD = re.compile(r"^(?=(?:Current thread|Thread) 0x)", re.MULTILINE)
+OWN_FILES = {
+    "a collective": ("compat/stores", "distributed/store", "distributed/joining", "backends/torch/parallel/group"),
+    "a device": ("backends/jax/step", "backends/jax/parallel/pacing"),
+}
+"""Surefit's files in which a thread waits, without `.py`, by what it waits for."""
+_OWN = {name: "|".join(re.escape(f"/surefit/{file}.py") for file in files) for name, files in OWN_FILES.items()}
+# The first frame of the calling thread that matches, from the innermost outward, decides.
+_SIGNS = {
+    "a collective": _OWN["a collective"]
+    + r"|cross_device_ops|nccl|distributed_c10d|multihost_utils|horovod|/jax/_src/distributed\.py",
+    "a device": _OWN["a device"] + r"|block_until_ready|/jax/_src/(array|pjit|dispatch|interpreters/pxla)\.py"
+    r"|in (quick_execute|_numpy|_call_tf_sessionrun|pythonify_logs|convert_to_numpy)$|/torch/(cuda|autograd)/",
+    "data": r"/epoch_iterator\.py|/data_adapters/|/iterator_ops\.py|/gen_dataset_ops\.py|/dataloader\.py",
+    "a callback": r"/callback_list\.py",
+}
+# Tracing runs any code, so here any frame decides.
+_COMPILES = re.compile(r"in backend_compile|/func_graph\.py|/jax/_src/(compiler|interpreters/(partial_eval|mlir))\.py")
+_RUNS_IN_A_GRAPH = re.compile(r"/script_ops\.py")
+_FEEDS_A_GRAPH = re.compile(r"/from_generator_op\.py")
+_RUNS_A_CALLBACK = re.compile(r"/callback_list\.py")
+DATA_OR_A_LAYER = "data or a layer's Python function"
+ON_THE_HOST = ("the compiler", "a callback", "data", DATA_OR_A_LAYER)
 ON_THE_DEVICES = ("a device", "a collective", "a device or a collective")
 _FIXES = {
     "data": "find the input pipeline's thread in the stacks; a generator or a worker is blocked or has died",
@@ -18,10 +40,28 @@ _FIXES = {
     **dict.fromkeys(ON_THE_DEVICES, "run `surefit doctor`, and `sudo dmesg | surefit explain -`; try one GPU"),
 }
 _CAUSES_ON_ONE_GPU = ("gpu-fell-off-bus", "cudnn-8.1-8.9.1-masked-rnn-bug")
-_CAUSES_ON_SEVERAL = ("iommu-acs-breaks-p2p", "driver-p2p-bug", "uneven-steps-across-workers")
+_CAUSES_ON_SEVERAL = ("iommu-acs-breaks-p2p", "driver-p2p-bug", "uneven-steps-across-workers", *_CAUSES_ON_ONE_GPU)
+
+StallKind = Literal["stalled", "overdue"]
+"""What the watchdog reports. A run is overdue when it has been silent for long, and may well be in order."""
 
 
-def place(pulse: Pulse) -> dict[str, Any]:
+def waiting_for(stacks: str, caller: int = 0) -> str | None:
+    """What the thread `caller` waits for, or else the main one, which comes last."""
+    others = _THREAD.split(stacks)
+    own = others.pop(next((index for index, one in enumerate(others) if f"hread 0x{caller:016x} " in one), -1))
+    if _COMPILES.search(own):
+        return "the compiler"
+    found = next((name for line in own.splitlines() for name, sign in _SIGNS.items() if re.search(sign, line)), None)
+    if found == "a device" and (called := list(filter(_RUNS_IN_A_GRAPH.search, others))):
+        # TensorFlow fetches a batch within its step, and calls a `numpy_function` alike from a data set and a layer.
+        return "data" if all(map(_FEEDS_A_GRAPH.search, called)) else DATA_OR_A_LAYER
+    if found == "a callback":  # Keras runs some on threads of their own, which may in turn wait for the device
+        return next((waiting_for(other) for other in others if _RUNS_A_CALLBACK.search(other)), found)
+    return found
+
+
+def progress_fields(pulse: Pulse) -> dict[str, Any]:
     return {"phase": pulse.phase, "epoch": pulse.epoch or None, "step": pulse.batch or None}
 
 
@@ -31,7 +71,7 @@ def say_stacks(stacks: str) -> None:
 
 
 def report_stall(
-    verdict: Verdict,
+    verdict: StallKind,
     seconds: float,
     pulse: Pulse,
     stacks: str,
@@ -46,18 +86,15 @@ def report_stall(
         waits = "a device or a collective"
     seen = [f"it waits for {waits}" if waits else "it waits for none of Keras's work", *gpus]
     if waits in ON_THE_DEVICES and is_on_gpus:
-        seen.append("that fits " + ", ".join(_CAUSES_ON_SEVERAL * are_several + _CAUSES_ON_ONE_GPU))
+        seen.append("that fits " + ", ".join(_CAUSES_ON_SEVERAL if are_several else _CAUSES_ON_ONE_GPU))
     where, fix = pulse.where(), _FIXES.get(waits or "", "")
     if has_failed:
         where = "since the script raised an error"
         fix = fix or "mend the error; the stacks show the thread or the exit handler that keeps the process alive"
-    journal.add_event(_finding(verdict, f"for {seconds:.0f} s {where}", "\n".join(seen), did, fix))
+    when, evidence = f"for {seconds:.0f} s {where}", "\n".join(seen)
+    if verdict == "stalled":
+        journal.add_event(finding("run-stalled", f"no progress {when}", seen=evidence, did=did, fix=fix))
+        journal.stalls.append({**progress_fields(pulse), "seconds": seconds, "waiting_for": waits, "stacks": stacks})
+    else:
+        journal.add_event(finding("run-overdue", f"no step or output {when}", seen=evidence))
     say_stacks(stacks)
-    if verdict == "stalled":
-        journal.stalls.append({**place(pulse), "seconds": seconds, "waiting_for": waits, "stacks": stacks})
-
-
-def _finding(verdict: Verdict, when: str, seen: str, did: str, fix: str) -> Finding:
-    if verdict == "stalled":
-        return finding("run-stalled", f"no progress {when}", seen=seen, did=did, fix=fix)
-    return finding("run-overdue", f"no step or output {when}", seen=seen)

@@ -1,38 +1,31 @@
 """Decides when a run has stalled. docs/watchdog.md gives the rules and their reasons."""
 
 from collections.abc import Callable
-from typing import Literal
 
 from surefit.watchdog.processes import Usage
 from surefit.watchdog.pulse import Pulse
-from surefit.watchdog.stacks import ON_THE_HOST, waiting_for
+from surefit.watchdog.stall import ON_THE_HOST, StallKind, waiting_for
 
 LEAST_SECONDS = 120.0
 NOTICE_SECONDS = 600.0
 _GAPS = 5  # of the longest between two steps so far
-_FOR_A_BUSY_CPU, _FOR_HEAVY_WORK = 10, 60  # times the patience
+_FOR_A_BUSY_CPU, _FOR_HEAVY_WORK = 10, 60  # times the timeout
 _BUSY_CPU_SHARE, _BUSY_FAULTS, _BUSY_BYTES = 0.1, 200, 1 << 20  # a second
 
-Verdict = Literal["stalled", "overdue"]
-"""A run is overdue when it has been silent for long, and may well be in order."""
 
-
-class _Quiet:
+class _IdlePeriod:
     """The time since the last sign of work. Rates are taken over all of it, so that a poller's bursts don't end it."""
 
     def __init__(self, usage: Usage) -> None:
-        self._last, self._most_resident = usage, usage.resident_bytes
+        self.last, self._most_resident = usage, usage.resident_bytes
         self.end()
 
     def end(self) -> None:
         self.seconds = self._cpu_seconds = 0.0
         self._faults = self._read = self._written = self._grown = 0
 
-    def skip_to(self, usage: Usage) -> None:
-        self._last = usage
-
     def add(self, elapsed: float, usage: Usage) -> None:
-        last, self._last = self._last, usage
+        last, self.last = self.last, usage
         self.seconds += elapsed
         # The totals fall when a process leaves the tree.
         self._cpu_seconds += max(0.0, usage.cpu_seconds - last.cpu_seconds)
@@ -57,34 +50,36 @@ class _Quiet:
 
 
 class StallDetector:
+    """Tells a stall from slow work, by a process's heartbeat and its use of resources. `fixed` sets the timeout."""
+
     def __init__(self, fixed: float | None) -> None:
         self._fixed = fixed
         self._pulse, self._has_failed = Pulse(), False
         self._longest_gap = 0.0
         self._longest_start = 0.0
-        """Before the first step of a call or an epoch."""
+        """The longest time before the first step of a call or an epoch."""
         self._first_gap = 0.0
-        """It stands in for a step's time until a second step shows how much of it was compiling."""
+        """The time to the first step. It stands in for a step's until a second shows how much of it was compiling."""
         self.without_progress = 0.0
-        self._without_work, self._without_output = _Quiet(Usage()), _Quiet(Usage())
-        self._told: Verdict | None = None
+        self._without_work, self._without_output = _IdlePeriod(Usage()), _IdlePeriod(Usage())
+        self._told: StallKind | None = None
 
     @property
     def seconds(self) -> float:
-        start = self._longest_start * self._pulse.awaits_first_step
+        start = self._longest_start if self._pulse.awaits_first_step else 0.0
         return self._fixed or max(LEAST_SECONDS, _GAPS * max(self._longest_gap, self._first_gap, start))
 
     def observe(
         self, elapsed: float, pulse: Pulse, usage: Usage, stacks: Callable[[], str], has_failed: bool = False
-    ) -> Verdict | None:
-        """`elapsed` is the time since the last observation. Each verdict is given once, until there is progress."""
+    ) -> StallKind | None:
+        """Takes in a sample, `elapsed` seconds after the last. Each verdict is given once, until there is progress."""
         earlier, self._pulse = self._pulse, pulse
         had_failed, self._has_failed = self._has_failed, has_failed
         if pulse != earlier:
             self._learn(earlier, self.without_progress + elapsed)
         if pulse != earlier or has_failed != had_failed or usage.is_paused:
             self.without_progress, self._told = 0.0, None
-            self._without_work, self._without_output = _Quiet(usage), _Quiet(usage)
+            self._without_work, self._without_output = _IdlePeriod(usage), _IdlePeriod(usage)
             return None
 
         self.without_progress += elapsed
@@ -103,17 +98,16 @@ class StallDetector:
 
     @property
     def is_quiet(self) -> bool:
-        """Whether it has shown no work for as long as the patience, even where a script may wait."""
+        """Whether it has shown no work for as long as the timeout, even where a script may wait."""
         return self._without_work.seconds >= self.seconds
 
     @property
     def is_stalled(self) -> bool:
         return self.is_quiet and bool(self._is_due or self._fixed)
 
-    def overlook(self, usage: Usage) -> None:
-        """What the process has done since the last observation was at the watchdog's own request."""
-        self._without_work.skip_to(usage)
-        self._without_output.skip_to(usage)
+    def ignore_usage(self, usage: Usage) -> None:
+        """Ignores what the process has done since the last observation, as the watchdog itself asked for it."""
+        self._without_work.last = self._without_output.last = usage
 
     @property
     def _is_due(self) -> bool:
@@ -134,7 +128,7 @@ class StallDetector:
     def _allows(self, factor: int) -> bool:
         return self.without_progress < max(LEAST_SECONDS, factor * self.seconds)
 
-    def _verdict(self) -> Verdict | None:
+    def _verdict(self) -> StallKind | None:
         if self.is_stalled:
             return "stalled"
         silence = self.without_progress if self._is_due else self._without_output.seconds
@@ -143,7 +137,7 @@ class StallDetector:
     def _learn(self, earlier: Pulse, gap: float) -> None:
         if earlier.awaits_first_step:
             self._first_gap = gap
-            self._longest_start = max(self._longest_start, gap * (earlier.phase != "compiling"))
+            self._longest_start = max(self._longest_start, 0.0 if earlier.phase == "compiling" else gap)
         elif earlier.is_in_keras:
             self._longest_gap = max(self._longest_gap, gap)
             self._first_gap = 0.0

@@ -9,7 +9,7 @@ _EACH_QUARTER, _IN_ALL = 1.1, 2.0
 
 
 class Trend:
-    """Compares the quarters of the run so far. One sudden change, as when another job starts, is no trend."""
+    """Detects a steady slowdown over the quarters of the run. A sudden change, as from another job, is none."""
 
     def __init__(self) -> None:
         self._windows: list[float] = []
@@ -17,7 +17,7 @@ class Trend:
         self._seconds, self._steps = 0.0, 0
 
     def add(self, seconds: float, steps: int = 1) -> list[float] | None:
-        """A step's typical time in each quarter, if they show a trend."""
+        """Records steps. Returns a step's typical time in each quarter, if they show a trend."""
         self._seconds, self._steps = self._seconds + seconds, self._steps + steps
         if self._seconds < self._window_seconds or self._steps < _WINDOW_STEPS:
             return None

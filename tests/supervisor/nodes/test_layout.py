@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from surefit.supervisor.nodes.layout import guess_backend
-from surefit.supervisor.nodes.place import Place, find_place
-from surefit.supervisor.nodes.script import read_script
+from surefit.supervisor.nodes.layout import guess_backend, read_script
+from surefit.supervisor.nodes.place import ClusterSpec, find_place
 
 SLURM = {"SLURM_STEP_NODELIST": "gpu[07-09,12],big1", "SLURM_STEP_NUM_NODES": "5", "SLURM_STEP_NUM_TASKS": "5"}
 SLURM |= {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "2", "SLURM_PROCID": "3"}
@@ -16,23 +15,23 @@ NO_FLAGS = (None, None, None)
 
 
 @pytest.mark.parametrize(
-    ("flags", "environment", "place"),
+    ("flags", "environment", "cluster"),
     [
-        (NO_FLAGS, {}, Place()),
-        ((2, 1, "gpu01:29400"), {}, Place(2, 1, "gpu01", 29400)),
-        ((2, 0, "[::1]:5"), {}, Place(2, 0, "::1", 5)),
-        ((2, 0, "localhost:5"), {}, Place(2, 0, "127.0.0.1", 5)),
-        (NO_FLAGS, SLURM, Place(5, 3, "gpu07", 20103, "SLURM")),
-        ((None, None, "ib0-gpu07:9"), SLURM, Place(5, 3, "ib0-gpu07", 9, "SLURM")),
-        ((1, None, None), SLURM, Place()),
-        (NO_FLAGS, {**SLURM, "SLURM_PTY_PORT": "1"}, Place()),
-        (NO_FLAGS, {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "5", "SLURM_PROCID": "0"}, Place()),
-        (NO_FLAGS, TORCHRUN | SLURM, Place(2, 1, "gpu01", 29501, "torchrun")),
-        (NO_FLAGS, {"RANK": "1", "WORLD_SIZE": "2"}, Place()),
+        (NO_FLAGS, {}, ClusterSpec()),
+        ((2, 1, "gpu01:29400"), {}, ClusterSpec(2, 1, "gpu01", 29400)),
+        ((2, 0, "[::1]:5"), {}, ClusterSpec(2, 0, "::1", 5)),
+        ((2, 0, "localhost:5"), {}, ClusterSpec(2, 0, "127.0.0.1", 5)),
+        (NO_FLAGS, SLURM, ClusterSpec(5, 3, "gpu07", 20103, "SLURM")),
+        ((None, None, "ib0-gpu07:9"), SLURM, ClusterSpec(5, 3, "ib0-gpu07", 9, "SLURM")),
+        ((1, None, None), SLURM, ClusterSpec()),
+        (NO_FLAGS, {**SLURM, "SLURM_PTY_PORT": "1"}, ClusterSpec()),
+        (NO_FLAGS, {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "5", "SLURM_PROCID": "0"}, ClusterSpec()),
+        (NO_FLAGS, TORCHRUN | SLURM, ClusterSpec(2, 1, "gpu01", 29501, "torchrun")),
+        (NO_FLAGS, {"RANK": "1", "WORLD_SIZE": "2"}, ClusterSpec()),
     ],
 )
-def test_the_place_comes_from_the_flags_and_then_from_the_environment(flags, environment, place):
-    assert find_place(*flags, environment) == place
+def test_the_cluster_comes_from_the_flags_and_then_from_the_environment(flags, environment, cluster):
+    assert find_place(*flags, environment) == cluster
 
 
 @pytest.mark.parametrize(
@@ -46,7 +45,7 @@ def test_the_place_comes_from_the_flags_and_then_from_the_environment(flags, env
         (NO_FLAGS, {**SLURM, "SLURM_PROCID": ""}, "a number in SLURM_PROCID"),
     ],
 )
-def test_a_place_that_makes_no_sense_is_refused(flags, environment, message):
+def test_a_cluster_that_makes_no_sense_is_refused(flags, environment, message):
     with pytest.raises(ValueError, match=message):
         find_place(*flags, environment)
 
@@ -77,5 +76,5 @@ def test_the_backend_is_guessed_as_keras_would_choose_it(script, tmp_path, sourc
 def test_a_script_is_read_as_python_reads_it(tmp_path, encoding, start):
     path = tmp_path / "train.py"
     path.write_bytes(f"{start}# é\r\nos.environ['KERAS_BACKEND'] = 'torch'\r\nimport keras\r\n".encode(encoding))
-    reading = read_script([str(path)])
-    assert (reading.backends, reading.imports_keras) == ({"torch"}, True)
+    info = read_script([str(path)])
+    assert (info.backends, info.imports_keras) == ({"torch"}, True)

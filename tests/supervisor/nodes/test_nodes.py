@@ -31,7 +31,7 @@ def test_the_nodes_may_come_in_any_order_and_their_processes_know_their_ranks(jo
     assert [node.report.codes for node in nodes] == [[]] * 3
 
 
-def test_slurm_gives_the_place(job, script):
+def test_slurm_gives_the_cluster(job, script):
     step = {"SLURM_STEP_NODELIST": "here", "SLURM_STEP_NUM_NODES": "1", "SLURM_STEP_NUM_TASKS": "2"}
     step |= {"SLURM_JOB_ID": str(job.port), "SLURM_STEP_ID": "0", "KERAS_BACKEND": job.backend}
     nodes = [job.launch(script(READY + "print(RANK)"), env={**step, "SLURM_PROCID": rank}) for rank in "01"]

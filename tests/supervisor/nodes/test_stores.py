@@ -8,14 +8,14 @@ from support import capture
 # In a process of its own, since JAX's client aborts its process when the service goes.
 USES_A_STORE = """
 import importlib, os, sys
-from surefit.protocol.agent import Orders
+from surefit.protocol.agent import AgentConfig
 from surefit.protocol.job import listen
 
 backend = importlib.import_module(f"surefit.agent.on_{sys.argv[1]}")
 listener = listen("127.0.0.1", 0, True)
-config = Orders(0, sys.argv[1], "127.0.0.1", listener.getsockname()[1], True, True, "name")
-server = backend.keep_store(config, listener)
-one, other = backend.reach_store(config), backend.reach_store(config)
+config = AgentConfig(0, sys.argv[1], "127.0.0.1", listener.getsockname()[1], True, True, "name")
+server = backend.start_store(config, listener)
+one, other = backend.connect_store(config), backend.connect_store(config)
 
 assert (one.get("key"), one.values("folder")) == (None, [])
 for value in (b"old", b"\\xff new"):

@@ -1,4 +1,4 @@
-"""`python exercise.py FRAMEWORK gpu|cpu` runs a matrix product and a convolution, which loads the usual kernels.
+"""Runs a matrix product and a convolution, which loads the usual kernels: `python exercise.py FRAMEWORK gpu|cpu`.
 
 It runs in the script's interpreter, so it is in syntax that Python 3.6 reads, and alone in its folder, which is on the
 path.

@@ -1,27 +1,36 @@
-"""Whether the script runs as a job of several processes, and on which backend."""
+"""Chooses from the script's source, before it runs, whether it runs as a job of processes and on which backend."""
 
+import ast
 import dataclasses
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from surefit.findings import Finding, RefusalError, finding
 from surefit.protocol.backends import OLDEST_KERAS, expected_backend, require_backend
 from surefit.protocol.job import MISJUDGED
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import BACKENDS
-from surefit.supervisor.nodes.place import Place
-from surefit.supervisor.nodes.script import Reading, read_script
+from surefit.supervisor.nodes.place import ClusterSpec
 from surefit.supervisor.plan import LaunchPlan, is_read_only_once
 
 KEPT_TO_ONE_PROCESS = ("one-process-only", "script-starts-its-own-job", MISJUDGED)
 _SPAN_HOSTS = ("jax", "torch")
+_VARIABLE = "KERAS_BACKEND"
+_MOST_FILES = 200
+_STARTS_PEERS = re.compile(
+    r"\b(init_process_group|distribut(ed|ion)\.initialize|(mp|multiprocessing)\.spawn|hvd\.init"
+    r"|MultiWorkerMirroredStrategy|ParameterServerStrategy)$"
+)
 
 
 @dataclass(frozen=True)
 class NodeLayout:
     """This node's part of the job."""
 
-    place: Place
+    cluster: ClusterSpec
     backend: str
     devices: int
 
@@ -30,24 +39,38 @@ class NodeLayout:
         return self.devices if self.backend == "torch" else 1
 
 
-def choose_shape(arguments: Sequence[str], plan: LaunchPlan, place: Place, journal: Journal) -> NodeLayout | None:
-    """None is one process, as under `python`."""
-    settings, is_alone = plan.settings, place.nodes == 1
+@dataclass
+class ScriptInfo:
+    """What the source says of the script, and of the modules beside it that it imports."""
+
+    backends: set[str] = field(default_factory=set)
+    """The backends that it sets."""
+    default_backends: set[str] = field(default_factory=set)
+    """The backends that it sets unless the environment has one."""
+    imports_keras: bool = False
+    starts_peers: str | None = None
+    """The call with which the script's own file starts or joins other processes."""
+    a_module_starts_peers: str | None = None
+
+
+def choose_layout(plan: LaunchPlan, cluster: ClusterSpec, journal: Journal) -> NodeLayout | None:
+    """This node's part of the job. None means one process, as under `python`."""
+    arguments, settings, is_alone = plan.command[1:], plan.settings, cluster.nodes == 1
     if is_alone and (len(settings.expected_devices()) == 1 or settings.backend not in (None, "torch")):
         return None
     is_a_pipe = arguments[0] != "-m" and is_read_only_once(arguments[0])
-    reading = Reading() if is_a_pipe else read_script(arguments)
-    backend = settings.backend or guess_backend(reading, plan.environment, plan.interpreter.packages)
+    info = ScriptInfo() if is_a_pipe else read_script(arguments)
+    backend = settings.backend or guess_backend(info, plan.environment, plan.interpreter.packages)
     as_guessed = dataclasses.replace(settings, backend=backend) if backend in BACKENDS else settings
-    shape = NodeLayout(place, backend, len(as_guessed.expected_devices()))
-    is_asked_for = bool(settings.backend) or (not is_alone and place.named_by == "--nodes")
-    if is_alone and (shape.processes == 1 or not (is_asked_for or reading.imports_keras or is_a_pipe)):
+    layout = NodeLayout(cluster, backend, len(as_guessed.expected_devices()))
+    is_asked_for = bool(settings.backend) or (not is_alone and cluster.named_by == "--nodes")
+    if is_alone and (layout.processes == 1 or not (is_asked_for or info.imports_keras or is_a_pipe)):
         return None
 
-    if call := reading.starts_peers or (None if is_asked_for else reading.a_module_starts_peers):
+    if call := info.starts_peers or (None if is_asked_for else info.a_module_starts_peers):
         seen = f"it calls `{call}`"
-        if not is_alone and place.named_by == "--nodes":
-            raise _refusal(place, f"the script starts its own processes: {seen}", "remove that call")
+        if not is_alone and cluster.named_by == "--nodes":
+            raise _refusal(cluster, f"the script starts its own processes: {seen}", "remove that call")
         did = "running it in one process, as `python` would"
         journal.add(finding("script-starts-its-own-job", "the script shares out its work itself", seen=seen, did=did))
         return None
@@ -64,24 +87,24 @@ def choose_shape(arguments: Sequence[str], plan: LaunchPlan, place: Place, journ
     else:
         if settings.python is None and not is_alone:
             require_backend(backend)
-        return shape
+        return layout
     if not is_alone:
-        raise _refusal(place, seen, fix)
+        raise _refusal(cluster, seen, fix)
     journal.add(one_process_only(seen, fix))
     return None
 
 
-def mend_shape(shape: NodeLayout, journal: Journal) -> NodeLayout | None:
-    """What one host's processes have said that the script needs, if that is something else."""
-    if shape.place.nodes > 1 or all(found.code != MISJUDGED for found in journal.findings):
+def corrected_layout(layout: NodeLayout, journal: Journal) -> NodeLayout | None:
+    """The layout that one host's processes have said that the script needs, if that is another."""
+    if layout.cluster.nodes > 1 or all(found.code != MISJUDGED for found in journal.findings):
         return None
-    mended = NodeLayout(shape.place, journal.backend or shape.backend, len(journal.devices))
-    return None if mended == shape else mended
+    corrected = NodeLayout(layout.cluster, journal.backend or layout.backend, len(journal.devices))
+    return None if corrected == layout else corrected
 
 
-def guess_backend(reading: Reading, environment: Mapping[str, str], installed: Sequence[str]) -> str:
-    """A script that may set one of several is taken to follow the environment. `import keras` checks the guess."""
-    for candidates in (reading.backends, {environment.get("KERAS_BACKEND", "")} - {""}, reading.default_backends):
+def guess_backend(info: ScriptInfo, environment: Mapping[str, str], installed: Sequence[str]) -> str:
+    """The backend to plan for, which `import keras` checks. A script that may set several follows the environment."""
+    for candidates in (info.backends, {environment.get("KERAS_BACKEND", "")} - {""}, info.default_backends):
         if len(candidates) == 1:
             return next(iter(candidates))
     return expected_backend(environment, lambda name: name in installed)
@@ -92,7 +115,102 @@ def one_process_only(seen: str, fix: str = "") -> Finding:
     return finding("one-process-only", "can't start a process for each device", seen=seen, did=did, fix=fix)
 
 
-def _refusal(place: Place, seen: str, fix: str) -> RefusalError:
-    summary = f"{place.named_by} asks for {place.nodes} nodes, and this script can't run on several"
+def _refusal(cluster: ClusterSpec, seen: str, fix: str) -> RefusalError:
+    summary = f"{cluster.named_by} asks for {cluster.nodes} nodes, and this script can't run on several"
     fix = f"{fix}, or give `--nodes 1` to run on each host alone"
     return RefusalError(finding("several-hosts-unsupported", summary, seen=seen, fix=fix))
+
+
+def read_script(arguments: Sequence[str]) -> ScriptInfo:
+    """Reads the source of `python ARGUMENTS`, which must name nothing that can be read only once."""
+    if arguments[0] == "-m":
+        root = Path.cwd()
+        waiting = [*_files(root, arguments[1]), *_files(root, f"{arguments[1]}.__main__")]
+    else:
+        script = Path(arguments[0]).resolve()
+        script = script / "__main__.py" if script.is_dir() else script
+        root, waiting = script.parent, [script]
+    info, own, seen = ScriptInfo(), set(waiting), set[Path]()
+    while waiting and len(seen) < _MOST_FILES:
+        if (path := waiting.pop(0)) in seen:
+            continue
+        seen.add(path)
+        nodes = _parse(path)
+        _note_backends(nodes, info)
+        for folder, module in _imports(nodes, root, path):
+            info.imports_keras |= "keras" in module
+            waiting += _files(folder, module)
+        if call := next(filter(_STARTS_PEERS.search, (_name(node.func) for node in _calls(nodes))), None):
+            if path in own:
+                info.starts_peers = call
+            else:
+                info.a_module_starts_peers = call
+    return info
+
+
+def _parse(path: Path) -> list[ast.AST]:
+    """The file's syntax nodes. What is wrong with it is left for the script's interpreter to say."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return list(ast.walk(ast.parse(path.read_bytes())))  # given bytes, it heeds the coding line
+    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
+        return []
+
+
+def _files(folder: Path, module: str) -> Iterator[Path]:
+    """The files below `folder` that importing `module` runs."""
+    for part in filter(str.isidentifier, module.split(".")):
+        folder /= part
+        yield from filter(Path.is_file, (folder / "__init__.py", folder.with_suffix(".py")))
+
+
+def _imports(nodes: list[ast.AST], root: Path, path: Path) -> Iterator[tuple[Path, str]]:
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from ((root, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level <= len(path.parents):
+            folder = path.parents[node.level - 1] if node.level else root
+            yield from ((folder, f"{node.module or ''}.{alias.name}") for alias in node.names)
+
+
+def _calls(nodes: list[ast.AST]) -> Iterator[ast.Call]:
+    return (node for node in nodes if isinstance(node, ast.Call))
+
+
+def _name(node: ast.AST) -> str:
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    return ".".join([getattr(node, "id", ""), *reversed(parts)])
+
+
+def _note_backends(nodes: list[ast.AST], info: ScriptInfo) -> None:
+    assignments = [(target, node.value) for node in nodes if isinstance(node, ast.Assign) for target in node.targets]
+
+    def texts(value: ast.AST) -> set[str]:
+        """The strings that `value` may be: a constant, or those that are assigned to its name."""
+        values: list[ast.AST] = [value]
+        if isinstance(value, ast.Name):
+            values = [given for target, given in assignments if _name(target) == value.id]
+        return {one.value for one in values if isinstance(one, ast.Constant) and isinstance(one.value, str)}
+
+    def note(key: ast.AST | None, value: ast.AST, into: set[str]) -> None:
+        if isinstance(key, ast.Constant) and key.value == _VARIABLE:
+            into |= texts(value)
+
+    for target, value in assignments:
+        if isinstance(target, ast.Subscript) and _name(target.value).endswith("environ"):
+            note(target.slice, value, info.backends)
+    for call in _calls(nodes):
+        name, given = _name(call.func), call.args
+        if name.endswith("environ.setdefault") and len(given) == 2:
+            note(given[0], given[1], info.default_backends)
+        elif name.endswith("config.set_backend") and given:
+            info.backends |= texts(given[0])
+        elif name.endswith("environ.update"):
+            for keyword in call.keywords:
+                note(ast.Constant(keyword.arg), keyword.value, info.backends)
+            if given and isinstance(given[0], ast.Dict):
+                for key, value in zip(given[0].keys, given[0].values, strict=True):
+                    note(key, value, info.backends)

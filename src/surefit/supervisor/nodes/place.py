@@ -1,4 +1,4 @@
-"""Which node of how many this is: from the command line, or else from torchrun or SLURM."""
+"""Finds which node of how many this is: from the command line, or else from torchrun or SLURM."""
 
 import ipaddress
 import re
@@ -14,12 +14,14 @@ _FIRST_OF_A_RANGE = re.compile(r"\[([^,\-\]]*)[^\]]*\]")
 
 
 @dataclass(frozen=True)
-class Place:
+class ClusterSpec:
+    """How many nodes the job has, which of them this is, and where their coordinator listens."""
+
     nodes: int = 1
     node: int = 0
     host: str = _LOOPBACK
     port: int = 0
-    """With `host`, the coordinator. 0 takes any."""
+    """The coordinator's port on `host`. 0 takes any."""
     named_by: str = "--nodes"
 
     @property
@@ -28,24 +30,26 @@ class Place:
 
     @property
     def is_on_loopback(self) -> bool:
-        """A name isn't looked up, since Debian has a host's own name mean 127.0.1.1."""
+        """Whether `host` is a loopback address. A name isn't looked up: on Debian a host's own means 127.0.1.1."""
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return False
 
 
-def find_place(nodes: int | None, node: int | None, coordinator: str | None, environment: Mapping[str, str]) -> Place:
-    """Each flag replaces what the environment says of it. Raises ValueError."""
+def find_place(
+    nodes: int | None, node: int | None, coordinator: str | None, environment: Mapping[str, str]
+) -> ClusterSpec:
+    """This node's `ClusterSpec`. Each flag replaces what the environment says of it. Raises ValueError."""
     named_by, given = "--nodes", (nodes, node, coordinator)
     if nodes == 1 and not node:
-        return Place()
+        return ClusterSpec()
     if None in given and (found := _from_torchrun(environment) or _from_slurm(environment)):
         named_by = found[0] if nodes is None else named_by
         nodes, node = found[1] if nodes is None else nodes, found[2] if node is None else node
         coordinator = found[3] if coordinator is None else coordinator
     elif given == (None, None, None):
-        return Place()
+        return ClusterSpec()
     if nodes is not None and node is not None and node >= nodes:
         raise ValueError(f"the node rank must be below the number of nodes, {nodes}; got {node}")
     if nodes is None or node is None or coordinator is None:
@@ -54,7 +58,7 @@ def find_place(nodes: int | None, node: int | None, coordinator: str | None, env
     if not match or not 0 < int(match[3]) < 1 << 16:
         raise ValueError(f"the coordinator must be node 0's HOST:PORT, such as gpu01:29400; got {coordinator!r}")
     host = match[1] or match[2]
-    return Place(nodes, node, _LOOPBACK if host.lower() == "localhost" else host, int(match[3]), named_by)
+    return ClusterSpec(nodes, node, _LOOPBACK if host.lower() == "localhost" else host, int(match[3]), named_by)
 
 
 def _from_torchrun(environment: Mapping[str, str]) -> tuple[str, int, int, str] | None:
@@ -67,7 +71,7 @@ def _from_torchrun(environment: Mapping[str, str]) -> tuple[str, int, int, str] 
 
 
 def _from_slurm(environment: Mapping[str, str]) -> tuple[str, int, int, str] | None:
-    """Only `srun` sets a step's variables, so a batch script's own command runs alone. So does one in a shell."""
+    """The tasks of an `srun` step. A batch script's own command has no step, and runs alone, as does one in a shell."""
     if not {"SLURM_STEP_NODELIST", "SLURM_STEP_NUM_TASKS"} <= environment.keys() or "SLURM_PTY_PORT" in environment:
         return None
     if (tasks := _number(environment, "SLURM_STEP_NUM_TASKS")) < 2:

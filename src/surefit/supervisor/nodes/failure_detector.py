@@ -1,4 +1,4 @@
-"""From the nodes' notes to how the job has ended, and through whom. Only node 0 asks."""
+"""Decides from the nodes' statuses how the job has ended, and through which rank."""
 
 import dataclasses
 import signal
@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from surefit.findings import finding
 from surefit.supervisor.nodes.peers import DOUBTFUL_SECONDS, LOST_SECONDS
-from surefit.supervisor.nodes.status import Fault, NodeStatus, RankNote, Start, Verdict
+from surefit.supervisor.nodes.status import Fault, JobInfo, NodeStatus, RankStatus, Verdict
 from surefit.supervisor.restarts import Failure
 from surefit.watchdog.stall import ON_THE_DEVICES
 
 _GRACE_SECONDS = 3.0
-"""After the first fault, for the others to end by themselves. An error in the script mostly comes in all."""
+"""The time after the first fault for the others to end by themselves. An error in the script mostly comes in all."""
 _GRACE_WHEN_ASKED: dict[int | None, float] = {signal.SIGINT: 10.0, signal.SIGTERM: 60.0}  # rank 0 may be saving
 _SECONDS_TO_FIND_THE_FIRST = 10.0
 _SECONDS_TO_BE_SURE_OF_A_STALL = 2.0  # the processes aren't all looked at in the same moment
@@ -19,69 +19,71 @@ _STOPPING = "ending the job on every node"
 _FAILED = 1
 
 
-class Judge:
-    def __init__(self, start: Start, stops_stalls: bool) -> None:
-        self._start, self._stops_stalls = start, stops_stalls
+class FailureDetector:
+    """Finds the rank or node that failed first, or that holds the others up. Only node 0 asks it."""
+
+    def __init__(self, job: JobInfo, stops_stalls: bool) -> None:
+        self._job, self._stops_stalls = job, stops_stalls
         self._faulted_at: dict[int, float] = {}
         self._last_moved = 0.0
 
-    def decide(self, notes: Sequence[NodeStatus], silences: Sequence[float], now: float) -> Verdict | None:
-        """Both are by node."""
-        ranks = [rank for note in notes for rank in note.ranks]
+    def decide(self, statuses: Sequence[NodeStatus], silences: Sequence[float], now: float) -> Verdict | None:
+        """The verdict, or None while the job goes on. Both sequences are in the nodes' order."""
+        ranks = [rank for status in statuses for rank in status.ranks]
         faults = {rank.rank: rank.fault for rank in ranks if rank.fault}
         self._faulted_at = {number: self._faulted_at.get(number, now) for number in faults}
         first_hand = [rank for rank in ranks if rank.fault and not rank.fault.is_a_lost_peer]
         waited = now - min(self._faulted_at.values(), default=now)
-        are_all_done = sum(rank.state == "ended" or bool(rank.fault) for rank in ranks) == self._start.size
+        are_all_done = sum(rank.state == "ended" or bool(rank.fault) for rank in ranks) == self._job.size
         is_stalled = self._is_stalled(ranks, now)
 
-        asked = notes[0].asked_to_end
+        asked = statuses[0].asked_to_end
         if first_hand and (are_all_done or waited >= _GRACE_WHEN_ASKED.get(asked, _GRACE_SECONDS)):
-            return self._blame(min(first_hand, key=lambda rank: self._faulted_at[rank.rank]), ranks, asked)
+            return self._verdict_on_fault(min(first_hand, key=lambda rank: self._faulted_at[rank.rank]), ranks, asked)
         if are_all_done and not faults:
             return Verdict()
-        for note, silence in zip(notes, silences, strict=True):
-            if note.trouble or silence >= (DOUBTFUL_SECONDS if faults and not first_hand else LOST_SECONDS):
-                seen = note.trouble or f"nothing has come from it for {silence:.0f} s"
-                return lost(self._start, note.arrival.node, seen)
+        for status, silence in zip(statuses, silences, strict=True):
+            if status.error or silence >= (DOUBTFUL_SECONDS if faults and not first_hand else LOST_SECONDS):
+                seen = status.error or f"nothing has come from it for {silence:.0f} s"
+                return node_lost(self._job, status.arrival.node, seen)
         if faults and not first_hand and waited >= (_GRACE_SECONDS if are_all_done else _SECONDS_TO_FIND_THE_FIRST):
-            return self._blame_the_absent(ranks, faults)
-        return self._blame_for_stall(ranks) if is_stalled and not faults else None
+            return self._verdict_on_lost_peer(ranks, faults)
+        return self._verdict_on_stall(ranks) if is_stalled and not faults else None
 
-    def _blame(self, culprit: RankNote, ranks: list[RankNote], asked: int | None) -> Verdict:
+    def _verdict_on_fault(self, culprit: RankStatus, ranks: list[RankStatus], asked: int | None) -> Verdict:
         fault = culprit.fault
         assert fault
         failure = fault.failure
-        is_in_all = sum(bool(rank.fault and rank.fault.cause == fault.cause) for rank in ranks) == self._start.size
-        if is_in_all or failure.hopeless_because or (asked and failure.status in (-asked, 128 + asked)):
+        is_in_all = sum(bool(rank.fault and rank.fault.cause == fault.cause) for rank in ranks) == self._job.size
+        if is_in_all or failure.fatal_because or (asked and failure.status in (-asked, 128 + asked)):
             return Verdict(failure, culprit)
-        summary = f"{self._start.describe(culprit.rank)} failed"
+        summary = f"{self._job.describe(culprit.rank)} failed"
         seen = f"it {fault.cause}\n{fault.frames}".strip()
         return Verdict(failure, culprit, finding("peer-failed", summary, seen=seen, did=_STOPPING))
 
-    def _blame_the_absent(self, ranks: list[RankNote], faults: dict[int, Fault]) -> Verdict:
-        """All that failed say that a peer has gone, and none has failed of itself."""
+    def _verdict_on_lost_peer(self, ranks: list[RankStatus], faults: dict[int, Fault]) -> Verdict:
+        """The verdict where all that failed say that a peer has gone, and none has failed of itself."""
         first = min(faults, key=self._faulted_at.__getitem__)
-        seen = f"{self._start.describe(first)} {faults[first].cause}"
+        seen = f"{self._job.describe(first)} {faults[first].cause}"
         if left := next((rank for rank in ranks if rank.state == "ended" and not rank.fault), None):
-            return self._blame_for_leaving(left, seen)
+            return self._verdict_on_early_exit(left, seen)
         found = finding("peer-lost", "the processes have lost their connection", seen=seen, did=_STOPPING)
         return Verdict(faults[first].failure, next(rank for rank in ranks if rank.rank == first), found)
 
-    def _blame_for_leaving(self, left: RankNote, seen: str, did: str = _STOPPING) -> Verdict:
-        summary = f"{self._start.describe(left.rank)} finished while the others still needed it"
+    def _verdict_on_early_exit(self, left: RankStatus, seen: str, did: str = _STOPPING) -> Verdict:
+        summary = f"{self._job.describe(left.rank)} finished while the others still needed it"
         seen = f"its script ended {left.pulse.where()}\n{seen}"
-        failure = Failure(_FAILED, hopeless_because=f"rank {left.rank} itself exited with 0")
+        failure = Failure(_FAILED, fatal_because=f"rank {left.rank} itself exited with 0")
         return Verdict(failure, left, finding("peer-left", summary, seen=seen, did=did))
 
-    def _is_stalled(self, ranks: list[RankNote], now: float) -> bool:
-        """The others rightly wait while one works, as when rank 0 writes a file."""
+    def _is_stalled(self, ranks: list[RankStatus], now: float) -> bool:
+        """Whether the job has stalled. The others rightly wait while one works, as when rank 0 writes a file."""
         states = {rank.state for rank in ranks}
-        if "stalled" not in states or "working" in states or len(ranks) < self._start.size:
+        if "stalled" not in states or "working" in states or len(ranks) < self._job.size:
             self._last_moved = now
         return now - self._last_moved >= _SECONDS_TO_BE_SURE_OF_A_STALL
 
-    def _blame_for_stall(self, ranks: list[RankNote]) -> Verdict:
+    def _verdict_on_stall(self, ranks: list[RankStatus]) -> Verdict:
         did = _STOPPING if self._stops_stalls else "nothing, as `--on-stall report` asks"
         alive = [rank for rank in ranks if rank.state in ("quiet", "stalled")]
         alive = [rank for rank in alive if not rank.is_at_its_exit] or alive
@@ -90,12 +92,12 @@ class Judge:
         # One in Keras's calls that doesn't seem to wait for its peers may yet do so, in code that isn't known.
         others = sorted((rank for rank in alive if rank not in waiting), key=lambda rank: rank.pulse.is_in_keras)
         left = [rank for rank in ranks if rank not in alive and rank not in paused]
-        waiters = f"waiting for it: rank {', '.join(str(rank.rank) for rank in waiting)}" * bool(waiting)
+        waiters = f"waiting for it: rank {', '.join(str(rank.rank) for rank in waiting)}" if waiting else ""
         if left and not paused and not others:
-            return dataclasses.replace(self._blame_for_leaving(left[0], waiters, did), is_a_stall=True)
+            return dataclasses.replace(self._verdict_on_early_exit(left[0], waiters, did), is_a_stall=True)
 
         culprit = (paused or others or sorted(waiting, key=lambda rank: rank.pulse.steps))[0]
-        who, when = self._start.describe(culprit.rank), f"for {culprit.seconds:.0f} s {culprit.pulse.where()}"
+        who, when = self._job.describe(culprit.rank), f"for {culprit.seconds:.0f} s {culprit.pulse.where()}"
         if paused:
             summary, seen = f"{who} is suspended", f"a signal or a debugger has held it {when}\n{waiters}"
         elif others:
@@ -108,8 +110,7 @@ class Judge:
         return Verdict(failure, culprit, finding("peer-stalled", summary, seen=seen.strip(), did=did), is_a_stall=True)
 
 
-def lost(start: Start, node: int, seen: str) -> Verdict:
-    first, last = start.first_rank(node), start.first_rank(node + 1) - 1
-    ranks = f"rank {first}" if first == last else f"ranks {first} to {last}"
-    found = finding("peer-lost", f"{start.arrivals[node]} is lost, with {ranks}", seen=seen, did=_STOPPING)
+def node_lost(job: JobInfo, node: int, seen: str) -> Verdict:
+    summary = f"{job.arrivals[node]} is lost, with {job.describe_ranks(node)}"
+    found = finding("peer-lost", summary, seen=seen, did=_STOPPING)
     return Verdict(Failure(_FAILED, is_of_the_machine=True), finding=found)

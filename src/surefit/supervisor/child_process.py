@@ -1,7 +1,7 @@
-"""The script's parent, which sees to it that nothing of the script outlives the launcher, even a killed one.
+"""Starts a process so that nothing of it outlives the launcher, even a killed one.
 
-It adopts the script's orphans, so they stay within its reach, and stands outside the process group that a terminal or
-`kill` would hit. Should it be killed itself, the launcher adopts them.
+Its parent is a subreaper, named `script-guardian`, which adopts its orphans and stands outside the process group that a
+terminal or `kill` would hit. Should the guardian be killed itself, the launcher adopts them.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,40 +31,37 @@ _LEFTOVERS_GET = ((0, 0.5), (signal.SIGTERM, 3.0), (signal.SIGKILL, 3.0))  # a s
 
 @dataclass(frozen=True)
 class Exit:
+    """How a process ended."""
+
     status: int
-    """Negative for a signal."""
+    """The exit status, negative for a signal."""
     peak_bytes: int | None = None
     leftovers: int = 0
-    """The processes that the script left running."""
+    """How many processes the script left running."""
 
 
-class Guarded:
-    """A process, as the launcher holds it. It gets the descriptors `handed`. If the launcher dies, `folder` goes."""
+class ChildProcess:
+    """A process that runs under a guardian. It gets the descriptors `handed`. If the launcher dies, `folder` goes."""
 
     def __init__(
-        self,
-        command: Sequence[str],
-        environment: Mapping[str, str],
-        stderr: int,
-        folder: Path,
-        handed: Sequence[int] = (),
+        self, command: list[str], environment: dict[str, str], stderr: int, folder: Path, handed: Sequence[int] = ()
     ) -> None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         # A shell that replaced itself with the launcher may have left it children, such as a `tee`.
-        self._strangers = {process.pid for process in tree(os.getpid())[1:]}
+        self._inherited = {process.pid for process in tree(os.getpid())[1:]}
         self._has_ended = False
-        self._line, theirs = socket.socketpair()
+        self._socket, theirs = socket.socketpair()
         self._guardian = os.fork()
         if not self._guardian:
             try:
-                self._line.close()
+                self._socket.close()
                 _take_own_name()
                 if _guard(command, environment, stderr, handed, theirs):
                     shutil.rmtree(folder, ignore_errors=True)
             finally:
                 os._exit(0)
         theirs.close()
-        self._messages = self._line.makefile("rb", buffering=0)
+        self._messages = self._socket.makefile("rb", buffering=0)
         first = json.loads(self._messages.readline() or b'"its guardian died"')
         if isinstance(first, str):
             raise OSError(first)
@@ -75,7 +72,7 @@ class Guarded:
             os.kill(self.pid, number)
 
     def wait(self, seconds: float) -> Exit | None:
-        if not select.select([self._line], [], [], seconds)[0]:
+        if not select.select([self._socket], [], [], seconds)[0]:
             return None
         self._has_ended = True
         if message := self._messages.readline():
@@ -87,15 +84,15 @@ class Guarded:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            self._line.sendall(b".")
+            self._socket.sendall(b".")
         self._messages.close()
-        self._line.close()
+        self._socket.close()
         if self._has_ended:
             os.waitpid(self._guardian, 0)
 
     def _kill_adopted(self) -> None:
-        """A process's children are adopted as it dies, so this takes a generation at a time."""
-        spared, deadline = {*self._strangers, self._guardian}, time.monotonic() + _LEFTOVERS_GET[-1][1]
+        """Kills the orphans that the launcher has adopted, a generation at a time, as each is adopted in turn."""
+        spared, deadline = {*self._inherited, self._guardian}, time.monotonic() + _LEFTOVERS_GET[-1][1]
         while time.monotonic() < deadline and (adopted := {one.pid for one in psutil.Process().children()} - spared):
             for pid in adopted:
                 with contextlib.suppress(OSError):
@@ -109,7 +106,7 @@ def _prctl(option: int, value: int | bytes) -> None:
 
 
 def _take_own_name() -> None:
-    """Whoever kills the launcher by its name or its command line would otherwise hit the guardian too."""
+    """Renames this process, so that killing the launcher by its name or its command line spares the guardian."""
     _prctl(_PR_SET_NAME, _NAME)
     with contextlib.suppress(OSError, ValueError):  # not every sandbox says where the command line lies
         start, end = map(int, Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[45:47])
@@ -118,18 +115,18 @@ def _take_own_name() -> None:
 
 
 def _guard(
-    command: Sequence[str], environment: Mapping[str, str], stderr: int, handed: Sequence[int], line: socket.socket
+    command: list[str], environment: dict[str, str], stderr: int, handed: Sequence[int], channel: socket.socket
 ) -> bool:
-    """Whether the launcher has died."""
-    farewell = bytearray()
+    """Runs the command and ends what it leaves. Returns whether the launcher has died."""
+    goodbye = bytearray()
 
     def tell(message: object) -> None:
         with contextlib.suppress(OSError):
-            line.sendall(json.dumps(message).encode() + b"\n")
+            channel.sendall(json.dumps(message).encode() + b"\n")
 
     def kill_all_once_the_launcher_is_gone() -> None:
         with contextlib.suppress(OSError):
-            farewell.extend(line.recv(1))
+            goodbye.extend(channel.recv(1))
         _signal_all(signal.SIGKILL)
 
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -158,11 +155,11 @@ def _guard(
         pass
     tell([os.waitstatus_to_exitcode(ended[1]), ended[2].ru_maxrss * 1024, _end_leftovers()])
     listener.join()  # the launcher has yet to read the folder
-    return not farewell
+    return not goodbye
 
 
 def _end_leftovers() -> int:
-    """Some, such as multiprocessing's resource tracker, clean up and end by themselves."""
+    """Ends what the script left running, and counts it. Some, such as a resource tracker, end by themselves."""
     ended = 0
     for number, seconds in _LEFTOVERS_GET:
         deadline, is_sent = time.monotonic() + seconds, False
