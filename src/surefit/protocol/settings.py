@@ -78,7 +78,7 @@ class Settings:
                 raise ValueError(f"there is no feature {name!r} to turn off; choose from {', '.join(FEATURES)}")
 
     def expected_devices(self) -> list[str]:
-        """The devices that the run should get, worked out without starting a framework. In a job, those of all hosts."""
+        """The devices that the run should get, found without starting a framework. In a job, those of all hosts."""
         if self.member and self.member.devices:
             kind = "gpu" if self.expected_gpus else "cpu"
             return [f"{kind}:{index}" for index in range(self.member.devices)]
