@@ -102,7 +102,7 @@ def _fused(layer: Layer, device: Any) -> tuple[Callable[..., Any], str]:
 
     from surefit.cache import KERNELS, Cache, cache_folder
     from surefit.protocol.journal import Journal
-    from surefit.rnn.plan import Call, Kernels
+    from surefit.rnn.plan import KernelCall, Kernels
     from surefit.rnn.recurrence import CELLS, Inputs, Operands, Recurrence
     from surefit.rnn.supply import KernelSupply
 
@@ -120,7 +120,7 @@ def _fused(layer: Layer, device: Any) -> tuple[Callable[..., Any], str]:
 
     def forward(x: Any, kernel: Any, recurrent_kernel: Any, bias: Any) -> Any:
         inputs = Inputs(x, None, (Operands(kernel, bias, recurrent_kernel, None, None, None, initial),))
-        return supply.framework.recur(Call(kernels, (False,), True), inputs, refuse)[0].outputs
+        return supply.framework.recur(KernelCall(kernels, (False,), True), inputs, refuse)[0].outputs
 
     return forward, kernels.plan.layout
 

@@ -8,7 +8,7 @@ from support import ROOT
 from threaded_job import MemoryStore, in_each, members
 
 from surefit.checkpoints import distributed, last_step
-from surefit.checkpoints.store import Store
+from surefit.checkpoints.store import CheckpointStore
 from surefit.checkpoints.termination import Termination
 from surefit.protocol.journal import Journal
 
@@ -28,7 +28,7 @@ def checkpointers(key_values, *folders):
     journals = [Journal(None, []) for _ in folders]
     places = zip(members(*[1] * len(folders)), folders, journals, strict=True)
     found = [
-        distributed.DistributedCheckpoints(member, lambda: key_values, Store(folder, journal), journal)
+        distributed.DistributedCheckpoints(member, lambda: key_values, CheckpointStore(folder, journal), journal)
         for member, folder, journal in places
     ]
     return found, journals
@@ -65,7 +65,7 @@ def test_a_signal_to_one_process_brings_all_to_the_same_step(key_values, folder,
         with last.watching():
             while len(stops) < 3:
                 if last.is_reached():
-                    termination.stop_the_clock()
+                    termination.cancel_deadline()
                     last.leave_together()
                     stops.append(step)
                 elif own.member.rank == signalled:
@@ -84,7 +84,7 @@ def test_a_signal_after_the_last_step_reaches_all_at_the_end_of_the_fit(key_valu
         termination = Termination()
         termination.is_asked = own.member.rank == 1
         last_step.LastStep(own, termination, 1).finish_together()
-        termination.stop_the_clock()
+        termination.cancel_deadline()
         return termination.is_asked
 
     assert in_each(checkpointers(key_values, folder, folder)[0], fit) == [True, True]

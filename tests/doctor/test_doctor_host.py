@@ -6,7 +6,7 @@ import pytest
 from fakes.machines import ONE_SWITCH, ROOT_PORTS, host_tree, write
 
 from surefit.cache import Cache
-from surefit.doctor import remembered
+from surefit.doctor import cached
 from surefit.doctor.builds.build import Build
 from surefit.doctor.checks import Checks
 from surefit.doctor.hardware.host import collect_host, kernel_events
@@ -238,9 +238,9 @@ def test_jaxs_memory_fraction_is_a_choice_under_its_newer_name():
 def test_a_remembered_failure_says_so_and_how_to_try_again(tmp_path, gpus, command):
     snapshot, cache = snapshot_of(host_tree(tmp_path, iommu="DMA")), Cache(tmp_path / "cache", Journal(None, []))
     fresh = replace(
-        snapshot, probes=remembered.with_earlier_probes(replace(snapshot, probes=(Probe(gpus, "hung"),)), cache)
+        snapshot, probes=cached.with_earlier_probes(replace(snapshot, probes=(Probe(gpus, "hung"),)), cache)
     )
-    later = replace(snapshot, probes=remembered.with_earlier_probes(snapshot, cache))
+    later = replace(snapshot, probes=cached.with_earlier_probes(snapshot, cache))
     assert "remembered" not in repr((judge(fresh), list(overview(fresh, False))))
     assert "1 remembered" in dict(overview(later, False))["probes"]
     found = judge(later)[0].finding

@@ -92,7 +92,9 @@ def test_one_finding_names_all_that_moved_hooks_keep_off_and_the_rest_runs():
 
 def test_a_callback_list_of_the_scripts_own_loop_passes_by():
     notes, seen = [], []
-    callbacks = keras.callbacks.CallbackList([keras.callbacks.LambdaCallback(on_batch_end=lambda n, _: seen.append(n))])
+    callbacks = keras.callbacks.CallbackList(
+        [keras.callbacks.LambdaCallback(on_batch_end=lambda n, logs: seen.append(n))]
+    )
     with chain([Noting("only", notes)], Journal(None, [])):
         callbacks.on_train_batch_end(3)
     assert (notes, seen) == ([], [3])

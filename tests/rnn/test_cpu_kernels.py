@@ -14,7 +14,7 @@ from surefit.cpu import processor
 from surefit.rnn import reference, self_test, supply
 from surefit.rnn.cpu_plan import CpuPlan
 from surefit.rnn.place import Place
-from surefit.rnn.plan import KERNEL_NAMES, Call, Kernels, Wanted
+from surefit.rnn.plan import KERNEL_NAMES, KernelCall, Kernels, Wanted
 from surefit.rnn.recurrence import ACTIVATIONS, CELLS, Inputs, Operands, Recurrence
 from surefit.rnn.tuples import present
 
@@ -29,7 +29,7 @@ def image_of(source, *options):
 def call_of(recurrence, threads=1, directions=2, options=()):
     plan = CpuPlan(recurrence, threads)
     loaded = (plan.load(None, image_of(plan.source(), *options), name) for name in KERNEL_NAMES)
-    return Call(
+    return KernelCall(
         Kernels(plan, *(numpy_launch.register(one, threads) for one in loaded)), (False, True)[:directions], True
     )
 

@@ -239,7 +239,7 @@ def test_half_precision_on_the_cpu_stays_stock_and_is_named():
 
 def test_a_layer_that_stock_keras_fails_on_takes_its_kernel_untimed(monkeypatch):
     monkeypatch.delenv("SUREFIT_KERNELS")
-    monkeypatch.delattr(trials, "time_sides")
+    monkeypatch.delattr(trials, "time_candidates")
     with surefit_on(1) as report:
         model_of(LSTM(16, implementation=1, dropout=0.2)).train_on_batch(X, Y)
     assert (report.paths, report.codes) == (["fused"], [])

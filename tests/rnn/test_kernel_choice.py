@@ -48,7 +48,7 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(trials, "time_sides", clock := Clock())
+    monkeypatch.setattr(trials, "time_candidates", clock := Clock())
     return clock
 
 

@@ -12,13 +12,13 @@ import pytest
 from models import X, Y, small_model, trained
 from support import SUREFIT, capture, run, surefit_on
 
-from surefit.bootstrap.sitecustomize import other_threads_stacks
 from surefit.protocol.journal import Journal
 from surefit.runtime import session
 from surefit.runtime.heartbeat import Heartbeat
 from surefit.watchdog.processes import Usage
 from surefit.watchdog.pulse import SharedPulse
 from surefit.watchdog.stall_detector import StallDetector
+from surefit.watchdog.threads import other_threads_stacks
 
 FAULTS = """
 import ctypes, os, sys, time
@@ -83,7 +83,7 @@ def test_a_notebook_gets_the_stall_report():
     with surefit_on(1, stall_after=0.5) as report:
         trained(small_model(), callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=wait_for_it)])
     assert set(report.codes) == {"run-stalled"}
-    assert "test_watchdog.py" in report["stalls"][0]["stacks"]
+    assert "test_heartbeat.py" in report["stalls"][0]["stacks"]
 
 
 def test_the_phases_and_steps_of_a_fit():

@@ -13,7 +13,7 @@ from support import assert_same, launched_with
 from surefit.backends.choice import choose_devices
 from surefit.backends.tensorflow.visible_devices import keep_off_the_gpus
 from surefit.cache import Cache
-from surefit.doctor import remembered
+from surefit.doctor import cached
 from surefit.doctor.builds.build import Build
 from surefit.doctor.checks import Checks
 from surefit.doctor.machine import Driver, Gpu
@@ -64,7 +64,7 @@ def test_software_is_examined_again_only_once_it_has_changed(tmp_path, monkeypat
     site, cache = write(tmp_path / "site", {"other.py": ""}), Cache(tmp_path / "cache", Journal(None, []))
 
     def version():
-        return remembered.software(sys.executable, {"PYTHONPATH": str(site)}, cache, Checks()).packages["keras"]
+        return cached.software(sys.executable, {"PYTHONPATH": str(site)}, cache, Checks()).packages["keras"]
 
     assert version() == keras.__version__
     with monkeypatch.context() as patch:

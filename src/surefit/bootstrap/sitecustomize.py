@@ -19,7 +19,6 @@ _STACKS_SIGNAL, _OWN_STACK_SIGNAL = signal.SIGRTMIN + 9, signal.SIGRTMIN + 10
 _THREADS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "watchdog", "threads.py")
 _threads = type(sys)("surefit.watchdog.threads")
 importlib.machinery.SourceFileLoader(_threads.__name__, _THREADS).exec_module(_threads)
-other_threads_stacks = _threads.other_threads_stacks
 
 
 def _restore_path() -> None:
@@ -90,7 +89,7 @@ class _DebugWriter:
     def _answer_if_asked(self) -> None:
         os.rename(self._path("asked"), self._path("heard"))
         try:
-            stacks = other_threads_stacks()
+            stacks = _threads.other_threads_stacks()
             if stacks != self._answer:  # to the watchdog, a write is a sign of life
                 self._write("answer.txt", stacks)
                 self._answer = stacks

@@ -57,9 +57,9 @@ class CallbackState:
         self._held = {id(owner) for owner in (*stateful, *datasets)}
         self.appends_to_a_log = any(_is_a_log(callback) and callback.append for callback in callbacks)
 
-    def look(self) -> None:
+    def note_changes(self) -> None:
         for attributes in self._tracked.values():
-            attributes.look()
+            attributes.note_changes()
 
     def of(self, owner: Any) -> Attributes | None:
         return next((attributes for attributes in self._tracked.values() if attributes.owner is owner), None)
@@ -68,12 +68,12 @@ class CallbackState:
         owners = {name: {**part.save(), **_save_extras(part.owner)} for name, part in self._tracked.items()}
         unsaved = {name for outer in self._outer for name in self._unsaved(outer)}
         for attributes in self._on_modules:
-            attributes.look()
+            attributes.note_changes()
             unsaved |= attributes.changed
         return {"owners": owners, "outer": sorted(unsaved)}
 
     def _unsaved(self, outer: Attributes) -> set[str]:
-        outer.look()
+        outer.note_changes()
         now = outer_variables(outer.owner)
         held = self._held | {id(value) for part in self._tracked.values() for value in vars(part.owner).values()}
         # A small number is one object wherever it occurs, so it says nothing that an attribute has it too.

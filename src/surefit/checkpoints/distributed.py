@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from surefit.checkpoints import archive
-from surefit.checkpoints.store import Store
+from surefit.checkpoints.store import CheckpointStore
 from surefit.distributed.barriers import gather_and_decide
 from surefit.distributed.store import KeyValueStore
 from surefit.findings import describe_error, finding
@@ -20,7 +20,9 @@ _PROBE = "surefit.probe-"
 
 
 class DistributedCheckpoints:
-    def __init__(self, member: Member, key_values: Callable[[], KeyValueStore], store: Store, journal: Journal) -> None:
+    def __init__(
+        self, member: Member, key_values: Callable[[], KeyValueStore], store: CheckpointStore, journal: Journal
+    ) -> None:
         self.member = member
         self.key_values = key_values
         self._store = store
@@ -31,7 +33,7 @@ class DistributedCheckpoints:
         return gather_and_decide(self.key_values(), self.member, f"resume/{key}", note, decide)
 
     def newest(self, fit: int) -> tuple[str, Tree] | None:
-        """As `Store.newest`, and the same in all processes."""
+        """As `CheckpointStore.newest`, and the same in all processes."""
         if not self._has_probed:
             self._has_probed = True
             self._probe()

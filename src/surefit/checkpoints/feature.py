@@ -11,7 +11,7 @@ from surefit.checkpoints.distributed import DistributedCheckpoints
 from surefit.checkpoints.fit import Fit
 from surefit.checkpoints.last_step import LastStep
 from surefit.checkpoints.script import Script
-from surefit.checkpoints.store import Store
+from surefit.checkpoints.store import CheckpointStore
 from surefit.compat import hooks, keras_fit, keras_loop
 from surefit.compat.hooks import Function
 from surefit.distributed.store import store_of
@@ -29,7 +29,7 @@ class Checkpoints(Feature):
     name = "checkpoints"
 
     def __init__(self, settings: Settings, journal: Journal, fused_layers: FusedRnnLayers) -> None:
-        store, member = Store(Path(str(settings.checkpoint_dir)), journal), settings.member
+        store, member = CheckpointStore(Path(str(settings.checkpoint_dir)), journal), settings.member
         job = DistributedCheckpoints(member, functools.partial(store_of, member), store, journal) if member else None
         self._script = Script(store, journal, fused_layers, settings.checkpoint_every, job)
         self._one_fit_at_a_time = threading.Lock()

@@ -138,7 +138,7 @@ class Fit:
             self._script.journal.add(finding("resume-stream-restarts", summary, seen=seen, did=did))
 
     def after_train_begin(self) -> None:
-        self._look()
+        self._note_changes()
         if not (saved := self._saved):
             return
         with self._giving_up_on_error():
@@ -150,12 +150,12 @@ class Fit:
 
     def after_epoch_begin(self, epoch: int) -> None:
         self._epoch = epoch
-        self._look()
+        self._note_changes()
 
-    def _look(self) -> None:
+    def _note_changes(self) -> None:
         if not (self._has_given_up or self.had_finished):
             with self._giving_up_on_error():
-                self._callback_state.look()
+                self._callback_state.note_changes()
 
     def steps(self, keras_steps: Iterator[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
         """The steps of an epoch, without those that the checkpoint holds."""
@@ -228,7 +228,7 @@ class Fit:
     def before_step(self, step: int) -> None:
         script = self._script
         if is_ending := script.is_ending():
-            script.termination.stop_the_clock()
+            script.termination.cancel_deadline()
         if script.leads:
             self._checkpoint_if_due(step, is_ending)
         self._has_stepped, self._is_at_checkpoint = True, False
@@ -262,7 +262,7 @@ class Fit:
                 self._restore_model(self._saved)
                 self._report_lost(self.position.restore_beginning(self._saved["data"]))
         else:
-            self._script.termination.stop_the_clock()
+            self._script.termination.cancel_deadline()
             self._unwritten = self._take(None) if self._script.leads else None
             self._write()
         if not (self._has_given_up or (self._saved and self._saved.get("weights_dropped"))):

@@ -114,7 +114,7 @@ class Position:
     def save(self, epoch: int, is_inside_pass: bool) -> Tree:
         reads = keras_fit.reads_done(self.iterator) if is_inside_pass and not self.is_stream else 0
         if self._outer:
-            self._outer.look()
+            self._outer.note_changes()
         if reads and not self._pass:
             raise LookupError("the state in which this pass over the data began is unknown")
         return {

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from surefit.checkpoints.distributed import DistributedCheckpoints
 from surefit.checkpoints.last_step import LastStep
-from surefit.checkpoints.store import Store
+from surefit.checkpoints.store import CheckpointStore
 from surefit.checkpoints.termination import Termination
 from surefit.protocol.journal import Journal
 from surefit.rnn.feature import FusedRnnLayers
@@ -14,7 +14,7 @@ from surefit.rnn.feature import FusedRnnLayers
 class Script:
     """The state of checkpointing in one process."""
 
-    store: Store
+    store: CheckpointStore
     journal: Journal
     fused_layers: FusedRnnLayers
     seconds_between: float

@@ -19,7 +19,7 @@ SUPERSEDED_BYTES = 4 << 30
 _PARTIAL = "surefit.partial"
 
 
-class Store:
+class CheckpointStore:
     """A folder of checkpoints, numbered by fit."""
 
     def __init__(self, folder: Path, journal: Journal) -> None:

@@ -58,14 +58,14 @@ class Termination:
         self._is_overdue = True
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
-    def stop_the_clock(self) -> None:
+    def cancel_deadline(self) -> None:
         """Cancels the deadline. A checkpoint that is under way may take as long as it needs."""
         if self._deadline:
             self._deadline.cancel()
 
     def proceed(self, frame: FrameType | None = None) -> None:
         """Does what the signal would have done. It returns only if the script's own handler does."""
-        self.stop_the_clock()
+        self.cancel_deadline()
         self.is_asked = self._is_overdue = False
         if callable(self._scripts_handler):
             self._scripts_handler(signal.SIGTERM, frame)

@@ -40,5 +40,9 @@ def drop_step_functions(model: Any, which: Callable[[Any], bool]) -> None:
             setattr(model, name, None)
 
 
+def is_keras_code(part: Any) -> bool:
+    return str(getattr(part, "__module__", None)).startswith("keras.src.")
+
+
 def is_stock_step_function(function: Any) -> bool:
     return str(getattr(function, "__module__", None)).startswith("keras.src.backend.")

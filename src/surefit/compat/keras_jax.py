@@ -89,6 +89,12 @@ def is_batch_list(batch: Any) -> bool:
     return isinstance(batch, BatchList if IS_OLDER_TRAINER else _BATCH_LIST.find())
 
 
+def is_unplaced(batch: Any) -> bool:
+    """Whether a batch that should lie on a mesh has passed `PLACE_DATA` by, as in an older `predict_on_batch`."""
+    leaves = jax.tree.leaves(batch) if IS_OLDER_TRAINER and not is_batch_list(batch) else ()
+    return not all(isinstance(getattr(leaf, "sharding", None), jax.NamedSharding) for leaf in leaves)
+
+
 def keep_64_bits(data: Any) -> Any:
     """`data` with its 64-bit arrays safe from JAX, where Keras is set to keep them."""
     return data if IS_OLDER_TRAINER else _KEEP_64_BITS(data)

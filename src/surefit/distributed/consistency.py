@@ -23,7 +23,7 @@ from surefit.distributed import draws, output, sketches
 from surefit.distributed.barriers import PeerLeftError, gather_and_decide, have_all_failed, leave
 from surefit.distributed.sketches import Sample, Sketch
 from surefit.distributed.store import store_of
-from surefit.distributed.verdicts import ROUNDING, TOPICS, Note, Terms, Verdict, judge
+from surefit.distributed.verdicts import ROUNDING, TOPICS, RankReport, Terms, Verdict, judge
 from surefit.findings import describe_error, finding
 from surefit.loop.batch_callbacks import batch_callbacks
 from surefit.loop.call import Call, current_call
@@ -175,7 +175,7 @@ class ConsistencyCheck(Feature):
     def _stop_together(self, call: _CheckedCall, may_stop: bool) -> None:
         """Stops all if a callback has stopped one. It may go by its own clock, or run in one process only."""
         terms: Terms = {"call": {"the place": f"the callbacks after batch {call.batches} of {call.name}"}}
-        verdict = self._compare_and_draw_alike(Note(terms, flags=[bool(call.model.stop_training), may_stop]))
+        verdict = self._compare_and_draw_alike(RankReport(terms, flags=[bool(call.model.stop_training), may_stop]))
         self._stop_on(verdict, f"batch {call.batches} of {call.name}")
         stops, call.may_stop = verdict.flags
         if stops:
@@ -192,7 +192,7 @@ class ConsistencyCheck(Feature):
             parts["model"] = lambda: dict(identity.of_model(call.model))
             parts["weights"] = lambda: _of_weights(weights())
         trains = call.name in ("fit", "train_on_batch")
-        note = Note(self._terms(call, parts), may_part=not trains and bool(call.arguments))
+        note = RankReport(self._terms(call, parts), may_part=not trains and bool(call.arguments))
         try:
             verdict = self._compare_and_draw_alike(note, ROUNDING if is_new else _DRIFT)
         except PeerLeftError as error:
@@ -214,7 +214,7 @@ class ConsistencyCheck(Feature):
         return {"weights": lambda: _of_weights(_values_in(call.model))}
 
     def _check(self, call: _CheckedCall, parts: _Readers) -> None:
-        self._stop_on(self._compare(Note(self._terms(call, parts))), _place_of(call))
+        self._stop_on(self._compare(RankReport(self._terms(call, parts))), _place_of(call))
 
     def _terms(self, call: _CheckedCall, parts: _Readers) -> Terms:
         samples, call.unchecked = call.unchecked, {}
@@ -225,7 +225,7 @@ class ConsistencyCheck(Feature):
         }
         return {topic: found for topic, part in parts.items() if (found := self._read(topic, part)) is not None}
 
-    def _compare_and_draw_alike(self, note: Note, drift: float = _DRIFT) -> Verdict:
+    def _compare_and_draw_alike(self, note: RankReport, drift: float = _DRIFT) -> Verdict:
         """Compares, and gives all rank 0's random state. It is for the comparisons that follow the script's code."""
         states = (
             draws.states(any(one.is_fed_by_threads for one in self._calls.values()))
@@ -237,7 +237,7 @@ class ConsistencyCheck(Feature):
             draws.take_rank_0s(self.store(), self.member, f"draws/{self._barriers}", states)
         return verdict
 
-    def _compare(self, note: Note, drift: float = _DRIFT) -> Verdict:
+    def _compare(self, note: RankReport, drift: float = _DRIFT) -> Verdict:
         """Compares `note` with the others'. While they make a call alone, it waits for them to come again."""
         if self._has_stopped:  # the script has caught the exit
             raise SystemExit(2)

@@ -15,7 +15,7 @@ Terms = dict[str, dict[str, Sketch]]
 """The sketches to compare, by topic and then by name."""
 
 
-class Note(NamedTuple):
+class RankReport(NamedTuple):
     """What one process sends to a consistency check."""
 
     terms: Terms
@@ -41,7 +41,7 @@ class Verdict(NamedTuple):
 
 
 def judge(sent: list[Any], drift: float) -> Verdict:
-    notes = [Note(*note) for note in sent]
+    notes = [RankReport(*note) for note in sent]
     verdict = _first_difference([note.terms for note in notes], drift)
     if not verdict:
         flags = list(map(any, zip(*(note.flags for note in notes), strict=True)))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from surefit.cache import Cache
-from surefit.doctor import remembered
+from surefit.doctor import cached
 from surefit.doctor.checks import Checks
 from surefit.doctor.hardware import nvml
 from surefit.doctor.hardware.host import collect_host, kernel_events
@@ -25,8 +25,8 @@ def quick_snapshot(driver: Driver, python: str, environment: Mapping[str, str], 
     checks = Checks()
     snapshot = _hardware(driver, environment, checks)
     if snapshot.gpus:
-        software = remembered.software(python, environment, cache, checks)
-        snapshot = replace(snapshot, software=software, probes=remembered.probes(snapshot, cache))
+        software = cached.software(python, environment, cache, checks)
+        snapshot = replace(snapshot, software=software, probes=cached.probes(snapshot, cache))
     return replace(snapshot, unchecked=tuple(checks.unchecked))
 
 
@@ -44,7 +44,7 @@ def full_snapshot(python: str, probes: Probes, cache: Cache) -> Snapshot:
     if probes != "none" and snapshot.gpus:
         snapshot = replace(snapshot, probes=tuple(run_probes(snapshot, os.environ, probes == "all", checks)))
     if snapshot.gpus:
-        snapshot = replace(snapshot, probes=remembered.with_earlier_probes(snapshot, cache))
+        snapshot = replace(snapshot, probes=cached.with_earlier_probes(snapshot, cache))
     return replace(snapshot, software=software, unchecked=tuple(checks.unchecked))
 
 

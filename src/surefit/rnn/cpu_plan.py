@@ -14,7 +14,7 @@ from typing import Any
 from surefit.bridges.arguments import Kernel, Result, size_of
 from surefit.cpu import processor
 from surefit.findings import plural
-from surefit.rnn.plan import Call, Wanted, run_launch, source_of
+from surefit.rnn.plan import KernelCall, Wanted, run_launch, source_of
 from surefit.rnn.recurrence import CELLS, Inputs, Recurrence, Results
 
 _FILES = ("activations.h", "cells.h", "cpu/matrices.h", "cpu/layer.h", "cpu/forward.h", "cpu/backward.h")
@@ -43,7 +43,7 @@ class CpuPlan:
         """A plan with units that don't fill their last vector, and lines for two chunks and for several threads."""
         return CpuPlan(dataclasses.replace(self.recurrence, units=37, recurrent_dropout=True), 3), 59, 6
 
-    def forward(self, xp: Any, call: Call, inputs: Inputs, save: bool) -> tuple[list[Results], Any]:
+    def forward(self, xp: Any, call: KernelCall, inputs: Inputs, save: bool) -> tuple[list[Results], Any]:
         cell, units = CELLS[self.recurrence.cell], self.recurrence.units
         rows, steps = (size_of(inputs.sequences, axis) for axis in range(2))
         line = (cell.gates + cell.states + cell.has_extra) * (units + -units % _MOST_LANES)
@@ -62,7 +62,7 @@ class CpuPlan:
         return list(results), saved
 
     def backward(
-        self, xp: Any, call: Call, inputs: Inputs, saved: Any, d_results: Sequence[Results], wanted: Wanted
+        self, xp: Any, call: KernelCall, inputs: Inputs, saved: Any, d_results: Sequence[Results], wanted: Wanted
     ) -> Inputs:
         directions = (own if wanted.weights else own.without_weights() for own in inputs.directions)
         like = Inputs(None, None, tuple(directions)).differentiable().map(Result.like, Result.like)
@@ -71,7 +71,7 @@ class CpuPlan:
         d_sequences, d_directions = zip(*run_launch(call.kernels.backward, "float32", fields, gradients), strict=True)
         return Inputs(functools.reduce(operator.add, d_sequences) if wanted.sequences else None, None, d_directions)
 
-    def _fields(self, call: Call, inputs: Inputs, further: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _fields(self, call: KernelCall, inputs: Inputs, further: tuple[Any, ...]) -> tuple[Any, ...]:
         """The fields of a `Layer`, and for each direction those of a `Direction` and its `further` ones."""
         sizes = *(size_of(inputs.sequences, axis) for axis in range(3)), self.recurrence.units, len(inputs.directions)
         directions = [

@@ -15,8 +15,9 @@ from surefit.loop.call import Call
 from surefit.loop.feature import Feature, Proceed
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import Settings
-from surefit.rnn import coverage, layers, plan
+from surefit.rnn import coverage, layers
 from surefit.rnn.choice import Choice, Chooser
+from surefit.rnn.plan import KernelCall
 from surefit.rnn.recurrence import Inputs, Results
 from surefit.rnn.scope import StepScope, current_scope, setting
 from surefit.rnn.supply import KernelSupply
@@ -185,7 +186,7 @@ class FusedRnnLayers(Feature):
                 self._chooser.note_failure(one, scope, error)
 
         go_backwards, trains = tuple(bool(one.go_backwards) for one in launched), scope.phase == "train"
-        call = plan.Call(
+        call = KernelCall(
             choice.kernels, go_backwards, bool(layer.return_sequences), scope.rows, may_be_differentiated=trains
         )
         directions = tuple(layers.operands(one, sequences, start, training) for one, start in together.items())

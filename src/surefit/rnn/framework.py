@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 from surefit.bridges.arguments import Kernel, Launch
 from surefit.rnn.place import Place
-from surefit.rnn.plan import Call
+from surefit.rnn.plan import KernelCall
 from surefit.rnn.recurrence import Inputs, Results
 
 Result = TypeVar("Result")
@@ -34,7 +34,7 @@ class Framework(Protocol):
     def why_unfit(self, sequences: Any) -> str | None:
         """Why no kernel can take this input here and now."""
 
-    def recur(self, call: Call, inputs: Inputs, on_fallback: Callable[[Exception], None]) -> list[Results]:
+    def recur(self, call: KernelCall, inputs: Inputs, on_fallback: Callable[[Exception], None]) -> list[Results]:
         """Runs all steps of every direction, differentiably."""
 
     def keep_process_to(self, place: Place) -> None:
@@ -57,7 +57,7 @@ def load_framework(name: str) -> Framework:
     return cast(Framework, importlib.import_module(f"{__package__}.{name}_op"))
 
 
-def outside_the_step(work: Callable[[], Result]) -> Result:
+def run_in_new_thread(work: Callable[[], Result]) -> Result:
     """Does `work` in a new thread, which is in none of this one's traces, tapes, modes and scopes.
 
     Keras numbers layers by thread too, so the names of the script's later layers stay as they would be.

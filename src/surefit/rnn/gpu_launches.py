@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from surefit.bridges.arguments import Counters, Launch, Result, size_of
 from surefit.cuda.device import Group, Link
 from surefit.rnn import products
-from surefit.rnn.plan import Call, Wanted, run_launch
+from surefit.rnn.plan import KernelCall, Wanted, run_launch
 from surefit.rnn.recurrence import CELLS, Inputs, Operands, Recurrence, Results
 from surefit.rnn.tuples import flatten
 
@@ -43,7 +43,7 @@ class GpuLaunches:
         """The floats that a block receives in one backward step, at most."""
         raise NotImplementedError
 
-    def forward(self, xp: Any, call: Call, inputs: Inputs, save: bool) -> tuple[list[Results], Any]:
+    def forward(self, xp: Any, call: KernelCall, inputs: Inputs, save: bool) -> tuple[list[Results], Any]:
         cell, given, wanted = CELLS[self.recurrence.cell], [], []
         for operands in inputs.directions:
             own = products.with_last_recurrent_bias(xp, operands, self.recurrence.units)
@@ -61,7 +61,7 @@ class GpuLaunches:
         return list(results), kept
 
     def backward(
-        self, xp: Any, call: Call, inputs: Inputs, saved: Any, d_results: Sequence[Results], wanted: Wanted
+        self, xp: Any, call: KernelCall, inputs: Inputs, saved: Any, d_results: Sequence[Results], wanted: Wanted
     ) -> Inputs:
         recurrence, given, results = self.recurrence, [], []
         for own, kept, d_own in zip(inputs.directions, saved, d_results, strict=True):
@@ -86,7 +86,9 @@ class GpuLaunches:
                 d_sequences.append(products.sequences_gradient(xp, own, d.sums))
         return Inputs(functools.reduce(operator.add, d_sequences) if d_sequences else None, None, tuple(d_directions))
 
-    def _launch(self, launch: Launch, call: Call, sums: Any, mask: Any, given: list[Any], wanted: list[Any]) -> Any:
+    def _launch(
+        self, launch: Launch, call: KernelCall, sums: Any, mask: Any, given: list[Any], wanted: list[Any]
+    ) -> Any:
         """Launches a kernel. Flattened, each direction's `given` and `wanted` are in the order of its fields.
 
         The tiling isn't among them, as a TensorFlow graph may not know the rows. `GpuPlan.load` puts it in.

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from surefit.bridges import jax_launch
 from surefit.cpu.processor import usable_cores
 from surefit.rnn.place import Place
-from surefit.rnn.plan import Call, Wanted
+from surefit.rnn.plan import KernelCall, Wanted
 from surefit.rnn.recurrence import Inputs, Results
 
 NAME, VERSION, RETRIES_STEPS = "jax", jax.__version__, True
@@ -40,7 +40,7 @@ def why_unfit(sequences: Any) -> str | None:
     return None if all(isinstance(size, int) for size in sequences.shape) else "its input has a symbolic shape"
 
 
-def recur(call: Call, inputs: Inputs, on_fallback: Callable[[Exception], None]) -> list[Results]:
+def recur(call: KernelCall, inputs: Inputs, on_fallback: Callable[[Exception], None]) -> list[Results]:
     return list(_jitted(dataclasses.replace(call, may_overwrite=True), inputs))
 
 
@@ -90,18 +90,18 @@ class _Static:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _recur(call: Call, inputs: Inputs) -> list[Results]:
+def _recur(call: KernelCall, inputs: Inputs) -> list[Results]:
     return _forward(call, inputs, save=False)[0]
 
 
-def _recur_and_save(call: Call, marked: Inputs) -> tuple[list[Results], Any]:
+def _recur_and_save(call: KernelCall, marked: Inputs) -> tuple[list[Results], Any]:
     weights = [weight for operands in marked.directions for weight in operands.weights if weight is not None]
     wanted = Wanted(marked.sequences.perturbed, any(weight.perturbed for weight in weights))
     results, saved = _forward(call, inputs := custom_vjp_primal_tree_values(marked), save=True)
     return results, (inputs, saved, _Static(wanted))
 
 
-def _forward(call: Call, inputs: Inputs, save: bool) -> tuple[list[Results], Any]:
+def _forward(call: KernelCall, inputs: Inputs, save: bool) -> tuple[list[Results], Any]:
     def on_device(inputs: Inputs) -> tuple[list[Results], Any]:
         return call.kernels.plan.forward(jnp, call, inputs, save)
 
@@ -111,7 +111,7 @@ def _forward(call: Call, inputs: Inputs, save: bool) -> tuple[list[Results], Any
     return jax.tree.map(lambda array: array[: len(inputs.sequences)], results), saved
 
 
-def _gradients(call: Call, residuals: Any, d_results: list[Results]) -> tuple[Inputs]:
+def _gradients(call: KernelCall, residuals: Any, d_results: list[Results]) -> tuple[Inputs]:
     inputs, saved, static = residuals
     d_results = jax.tree.map(lambda d: None if isinstance(d, SymbolicZero) else d, d_results)
 

@@ -39,11 +39,11 @@ class Plan(Protocol):
     def for_self_test(self) -> tuple["Plan", int, int]:
         """A plan with the same source, and the rows and steps that take it through all its cases."""
 
-    def forward(self, xp: Any, call: "Call", inputs: Inputs, save: bool) -> tuple[list[Results], Any]:
+    def forward(self, xp: Any, call: "KernelCall", inputs: Inputs, save: bool) -> tuple[list[Results], Any]:
         """Each direction's results, and nested arrays for `backward` whose first axis is as long as the batch."""
 
     def backward(
-        self, xp: Any, call: "Call", inputs: Inputs, saved: Any, d_results: Sequence[Results], wanted: Wanted
+        self, xp: Any, call: "KernelCall", inputs: Inputs, saved: Any, d_results: Sequence[Results], wanted: Wanted
     ) -> Inputs:
         """The gradients of `inputs`. None stands for zeros, here and in `d_results`."""
 
@@ -58,7 +58,7 @@ class Kernels:
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     """The static part of one launch."""
 
     kernels: Kernels

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from surefit.rnn import products
-from surefit.rnn.plan import Call
+from surefit.rnn.plan import KernelCall
 from surefit.rnn.recurrence import Inputs, Operands, Recurrence, Results
 
 Activations = Callable[[str], Callable[[Any], Any]]
@@ -19,7 +19,7 @@ Loop = Callable[[Step, Any, Any, tuple[Any, ...], bool], Results]
 
 
 def recur(
-    xp: Any, activations: Activations, call: Call, inputs: Inputs, loop: Loop | None = None
+    xp: Any, activations: Activations, call: KernelCall, inputs: Inputs, loop: Loop | None = None
 ) -> tuple[Results, ...]:
     results = []
     for operands, go_backwards in zip(inputs.directions, call.go_backwards, strict=True):

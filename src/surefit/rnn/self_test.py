@@ -17,7 +17,7 @@ from surefit.bridges import numpy_launch
 from surefit.rnn import reference
 from surefit.rnn.framework import Framework, load_framework
 from surefit.rnn.place import Place
-from surefit.rnn.plan import KERNEL_NAMES, Call, Kernels, Plan, Wanted
+from surefit.rnn.plan import KERNEL_NAMES, KernelCall, Kernels, Plan, Wanted
 from surefit.rnn.recurrence import CELLS, Inputs, Operands, Recurrence, Results
 from surefit.rnn.tuples import flatten, present, rebuild
 
@@ -59,7 +59,7 @@ def largest_error(backend: str, place: Place, plan: Plan, image: bytes) -> float
     register = framework.register if framework else functools.partial(numpy_launch.register, threads=rows)
     device = None if place.platform == "cpu" else place.open()
     kernels = Kernels(plan, *(register(plan.load(device, image, name)) for name in KERNEL_NAMES))
-    call = Call(kernels, go_backwards=(False, True), return_sequences=True)
+    call = KernelCall(kernels, go_backwards=(False, True), return_sequences=True)
     passes = _through(framework, place, call) if framework else functools.partial(_directly, call)
 
     def expected(inputs: Inputs) -> list[Any]:
@@ -79,7 +79,7 @@ def largest_error(backend: str, place: Place, plan: Plan, image: bytes) -> float
     return float(np.max(errors))  # unlike the built-in, this keeps a NaN
 
 
-def _directly(call: Call, inputs: Inputs) -> list[Any]:
+def _directly(call: KernelCall, inputs: Inputs) -> list[Any]:
     inputs = rebuild(inputs, (one if one is None or one is inputs.mask else np.float32(one) for one in flatten(inputs)))
     plan = call.kernels.plan
     (untaped, _), (results, saved) = (plan.forward(np, call, inputs, save) for save in (False, True))
@@ -87,7 +87,7 @@ def _directly(call: Call, inputs: Inputs) -> list[Any]:
     return [*flatten((*untaped, *results)), *present(plan.backward(np, call, inputs, saved, d_results, Wanted()))]
 
 
-def _through(framework: Framework, place: Place, call: Call) -> Passes:
+def _through(framework: Framework, place: Place, call: KernelCall) -> Passes:
     from keras import ops
 
     def refuse(error: Exception) -> None:

@@ -16,7 +16,7 @@ from surefit.cuda.device import Device
 from surefit.findings import describe_error, finding
 from surefit.protocol.journal import Journal, say
 from surefit.rnn.cpu_plan import cpu_plans
-from surefit.rnn.framework import Framework, load_framework, outside_the_step
+from surefit.rnn.framework import Framework, load_framework, run_in_new_thread
 from surefit.rnn.gpu_plan import gpu_plans
 from surefit.rnn.place import Place
 from surefit.rnn.plan import KERNEL_NAMES, Kernels, Plan
@@ -136,7 +136,7 @@ def _own_code() -> list[bytes]:
 def _test_here(backend: str, place: Place, plan: Plan, image: bytes) -> bytes:
     from surefit.rnn import self_test
 
-    return str(outside_the_step(lambda: self_test.largest_error(backend, place, plan, image))).encode()
+    return str(run_in_new_thread(lambda: self_test.largest_error(backend, place, plan, image))).encode()
 
 
 def _test_in_child(backend: str, place: Place, plan: Plan, image: bytes) -> bytes:

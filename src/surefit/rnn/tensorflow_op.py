@@ -16,7 +16,7 @@ from surefit.compat import keras_tensorflow, tensorflow_graphs
 from surefit.cpu.processor import usable_cores
 from surefit.rnn import reference
 from surefit.rnn.place import Place
-from surefit.rnn.plan import Call, Wanted
+from surefit.rnn.plan import KernelCall, Wanted
 from surefit.rnn.recurrence import Inputs, Results
 from surefit.rnn.tuples import filled, flatten, present
 
@@ -62,7 +62,7 @@ def why_unfit(sequences: Any) -> str | None:
     return None
 
 
-def recur(call: Call, inputs: Inputs, on_fallback: Callable[[Exception], None]) -> list[Results]:
+def recur(call: KernelCall, inputs: Inputs, on_fallback: Callable[[Exception], None]) -> list[Results]:
     inputs, plan = _with_checked_sizes(inputs.map(tf.convert_to_tensor, tf.convert_to_tensor)), call.kernels.plan
     like_results = tuple(Results(call.return_sequences or None, own.initial) for own in inputs.directions)
 
@@ -110,7 +110,7 @@ def _with_checked_sizes(inputs: Inputs) -> Inputs:
     return Inputs(sequences, mask, others.directions)
 
 
-def _second_derivatives(call: Call, inputs: Inputs, both: Sequence[Any], dd_tensors: Sequence[Any]) -> Any:
+def _second_derivatives(call: KernelCall, inputs: Inputs, both: Sequence[Any], dd_tensors: Sequence[Any]) -> Any:
     """The gradients of a backward pass, by its tensors and by the gradients of its results, from the reference."""
     both = [tf.identity(tensor) for tensor in both]  # one tensor may stand in several places
     tensors, d_results = both[: len(dd_tensors)], both[len(dd_tensors) :]
@@ -125,7 +125,7 @@ def _second_derivatives(call: Call, inputs: Inputs, both: Sequence[Any], dd_tens
     return outer.gradient(list(targets), both, list(dd_given), unconnected_gradients="zero")
 
 
-def _plain(call: Call, inputs: Inputs) -> list[Any]:
+def _plain(call: KernelCall, inputs: Inputs) -> list[Any]:
     """The results from the reference, in a loop that needn't know the number of steps."""
 
     def loop(step: reference.Step, projected: Any, mask: Any, initial: Any, go_backwards: bool) -> Results:

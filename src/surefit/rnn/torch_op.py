@@ -14,7 +14,7 @@ from surefit.compat import torch_internals
 from surefit.cpu.processor import usable_cores
 from surefit.rnn import reference
 from surefit.rnn.place import Place
-from surefit.rnn.plan import Call, Wanted
+from surefit.rnn.plan import KernelCall, Wanted
 from surefit.rnn.recurrence import Inputs, Results
 from surefit.rnn.tuples import flatten, rebuild
 
@@ -43,7 +43,7 @@ def why_unfit(sequences: Any) -> str | None:
     return "it runs under activation checkpointing" if torch_internals.saved_tensors_packer() else None
 
 
-def recur(call: Call, inputs: Inputs, on_fallback: Callable[[Exception], None]) -> list[Results]:
+def recur(call: KernelCall, inputs: Inputs, on_fallback: Callable[[Exception], None]) -> list[Results]:
     tensors = flatten(inputs)
     save = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
     # Inference passes through the Function too, which refuses the forward-mode tangents that a kernel would drop.
@@ -93,7 +93,7 @@ def one_pass(layer: Any, sequences: Any, mask: Any, trains: bool, jit: bool) -> 
 class _StaticArguments:
     """The arguments of `_Recur` that aren't tensors."""
 
-    call: Call
+    call: KernelCall
     like_inputs: Inputs
     save: bool
     on_fallback: Callable[[Exception], None]
@@ -131,7 +131,7 @@ class _Recur(torch.autograd.Function):
                 return None, *gradients
 
 
-def _plain_gradients(call: Call, inputs: Inputs, d_results: tuple[Results, ...]) -> list[Any]:
+def _plain_gradients(call: KernelCall, inputs: Inputs, d_results: tuple[Results, ...]) -> list[Any]:
     """The gradients from the reference, since it is too late for the stock layer. They can be differentiated again."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), keras.device(str(inputs.sequences.device)):

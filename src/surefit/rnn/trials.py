@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from surefit.findings import plural
-from surefit.rnn.framework import Framework, outside_the_step
+from surefit.rnn.framework import Framework, run_in_new_thread
 from surefit.rnn.place import Place
 from surefit.rnn.plan import Kernels
 from surefit.rnn.recurrence import Recurrence
@@ -73,7 +73,7 @@ def options_of(layers: Sequence[Any], recurrence: Recurrence) -> str:
     return json.dumps(list(map(own, layers)), default=lambda number: number.item())
 
 
-def time_sides(
+def time_candidates(
     framework: Framework, place: Place, devices: Any, trial: Trial, candidates: Sequence[Kernels]
 ) -> list[float]:
     """The least seconds of a pass through the stock layer, and then through each of `candidates`. They take turns."""
@@ -95,7 +95,7 @@ def time_sides(
                 least = [min(seconds, timed()) for seconds, timed in zip(least, passes, strict=True)]
             return least
 
-    return outside_the_step(work)
+    return run_in_new_thread(work)
 
 
 def _timed(one_pass: Callable[[], object], scope: StepScope | None) -> float:

@@ -157,7 +157,7 @@ class Verdicts:
         if not (candidates := [kernels for kernels in supplied if isinstance(kernels, Kernels)]):
             return Verdict(None, str(supplied[0]))
         try:
-            stock, *fused = trials.time_sides(self._supply.framework, place, devices, trial, candidates)
+            stock, *fused = trials.time_candidates(self._supply.framework, place, devices, trial, candidates)
         except Exception as error:
             summary, did = f"the {trial.recurrence} kernel couldn't be timed", "running its layers as stock Keras"
             fix = "if memory ran out, SUREFIT_KERNELS=always takes the kernel untimed; otherwise report this"

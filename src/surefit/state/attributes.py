@@ -31,7 +31,7 @@ class Attributes:
     def _now(self) -> dict[str, Any]:
         return dict(self._tracked(self.owner))
 
-    def look(self) -> None:
+    def note_changes(self) -> None:
         """Notes what has changed. An attribute stays state even if it returns to its first value."""
         for name, value in self._now().items():
             if self._first_objects.get(name, MISSING) is not value:
@@ -44,7 +44,7 @@ class Attributes:
                     self._opaque.add(name)
 
     def save(self) -> Tree:
-        self.look()
+        self.note_changes()
         saved, lost = {}, set(self._opaque)
         # A callback's arrays are results, such as the best weights. A data set's may be all of the data.
         most_bytes = math.inf if isinstance(self.owner, keras.callbacks.Callback) else _MOST_BYTES_OF_DATA

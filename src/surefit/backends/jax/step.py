@@ -83,7 +83,7 @@ class Step:
         state = self.settle(state)
         with self.feeding():
             batch = self.placed(keras_jax.read_for_one_call(self._model, iterator))
-            if self.program.feed and not batches.is_shared_out(batch):  # as in an older `predict_on_batch`
+            if self.program.feed and keras_jax.is_unplaced(batch):
                 batch = self.place(batch)
         return self.take(state, batch, shapes_of(batch))
 

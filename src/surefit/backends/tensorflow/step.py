@@ -6,11 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from surefit.backends.overflows import warn_of_overflows
+from surefit.backends.splitting_findings import report_whole_layers, warn_of_overflows
 from surefit.backends.tensorflow.parallel import mirrors
 from surefit.backends.tensorflow.parallel.devices import Placement
 from surefit.backends.tensorflow.parallel.splitting import RetraceHints, Splitter
-from surefit.backends.whole_layers import report_whole_layers
 from surefit.compat import tensorflow_distribute as distribute
 from surefit.compat.hooks import Function
 from surefit.findings import describe_error, finding

@@ -6,11 +6,11 @@ from typing import Any
 import keras
 import torch
 
-from surefit.backends.overflows import warn_of_overflows
+from surefit.backends.splitting_findings import warn_of_overflows
+from surefit.backends.torch.batch_broadcast import BatchBroadcaster
 from surefit.backends.torch.parallel.calls import run_with
 from surefit.backends.torch.parallel.group import Group
 from surefit.backends.torch.parallel.splitting import Splitter
-from surefit.backends.torch.racing import LeadersBatches
 from surefit.compat import keras_torch
 from surefit.compat.hooks import Function
 from surefit.distributed.consistency import ConsistencyCheck
@@ -44,8 +44,8 @@ class SharedStep:
         )
 
     @functools.cached_property
-    def _leaders_batch(self) -> LeadersBatches:
-        return LeadersBatches(self._model.name, group_of(self._consistency.member), self._journal)
+    def _broadcast_batch(self) -> BatchBroadcaster:
+        return BatchBroadcaster(self._model.name, group_of(self._consistency.member), self._journal)
 
     def __call__(self, data: Any) -> Any:
         model = self._model
@@ -57,7 +57,7 @@ class SharedStep:
         if keras_torch.is_inferring_shapes() or not self._consistency.shares(model):
             return run_with(None, self._function, data)
         if self._consistency.expects_races():
-            data = self._leaders_batch(data)
+            data = self._broadcast_batch(data)
         self._consistency.note_batch(data)
         splitter = self._splitter
         splitter.ran_whole.clear()
@@ -79,7 +79,7 @@ class SharedStep:
         if weights and getattr(self._model.optimizer, "global_clipnorm", None):  # it spreads the difference to all
             weights = _weights_of([*layers, self._model])
         if weights:
-            group_of(self._consistency.member).copy_from_leader(weights)
+            group_of(self._consistency.member).broadcast(weights)
 
 
 def _weights_of(layers: list[Any]) -> list[Any]:

@@ -26,7 +26,7 @@ from surefit.doctor.software.facts import (
     release,
 )
 from surefit.doctor.software.libraries import LibraryFinder
-from surefit.doctor.software.surroundings import Surroundings, inspect_interpreter
+from surefit.doctor.software.surroundings import SearchContext, inspect_interpreter
 from surefit.doctor.software.toolchain import USES_XLA, ToolchainFinder
 
 Fact = TypeVar("Fact")
@@ -38,7 +38,7 @@ _CONDA_RECORD = re.compile(r"(cudatoolkit|cuda-version|cuda-nvcc|cudnn|nccl)-([0
 def collect_software(python: str, environment: Mapping[str, str], checks: Checks, root: Path = Path("/")) -> Software:
     """Examines an interpreter. Raises ValueError if `python` can't be run, or isn't Python 3.6 or later."""
     interpreter = inspect_interpreter(python, environment)
-    context = Surroundings(interpreter, environment, root)
+    context = SearchContext(interpreter, environment, root)
     context.consulted.update(interpreter.folders, filter(None, [interpreter.user_site]))
     context.consulted.update([interpreter.executable, interpreter.prefix / "pyvenv.cfg"])
 
@@ -69,7 +69,7 @@ def _attempt(checks: Checks, name: str, check: Callable[[], Iterable[Fact]]) -> 
 
 
 def _libraries(
-    context: Surroundings, software: Software, installed: Mapping[str, Distribution], checks: Checks
+    context: SearchContext, software: Software, installed: Mapping[str, Distribution], checks: Checks
 ) -> Iterable[Library]:
     finder = LibraryFinder(context, software.packages, _wheel_files(installed))
     for build in software.gpu_frameworks.values():
@@ -77,7 +77,7 @@ def _libraries(
     yield from _attempt(checks, "WSL's driver library", finder.for_wsl)
 
 
-def _toolchains(context: Surroundings, software: Software, checks: Checks) -> tuple[Toolchain, ...]:
+def _toolchains(context: SearchContext, software: Software, checks: Checks) -> tuple[Toolchain, ...]:
     finder = ToolchainFinder(context)
     found = [
         checks.attempt(f"{build.framework}'s ptxas and libdevice", partial(finder.for_build, build), None)
@@ -93,7 +93,7 @@ def _in_unicode(software: Software) -> Software:
     return msgspec.json.decode(text.encode(errors="replace"), type=Software)
 
 
-def _distributions(context: Surroundings) -> dict[str, Distribution]:
+def _distributions(context: SearchContext) -> dict[str, Distribution]:
     """The frameworks and NVIDIA's packages, chosen by their folders' names: reading all metadata takes too long."""
     found: dict[str, Distribution] = {}
     for path in context.in_packages("*.*-info"):
@@ -106,7 +106,7 @@ def _distributions(context: Surroundings) -> dict[str, Distribution]:
     return dict(sorted(found.items()))
 
 
-def _conda_versions(context: Surroundings) -> dict[str, str]:
+def _conda_versions(context: SearchContext) -> dict[str, str]:
     records = context.matching([context.interpreter.prefix / "conda-meta"], "*.json")
     return {match[1]: match[2] for record in records if (match := _CONDA_RECORD.fullmatch(record.name))}
 

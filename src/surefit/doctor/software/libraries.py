@@ -8,7 +8,7 @@ from pathlib import Path
 from surefit.doctor.builds.build import Build
 from surefit.doctor.software.facts import File, Library, Source
 from surefit.doctor.software.loader import Loader, Location, is_loadable
-from surefit.doctor.software.surroundings import Surroundings, run_program
+from surefit.doctor.software.surroundings import SearchContext, run_program
 
 # The library that asks for CUDA's. Its search path is the one that counts.
 _DEPENDENTS = {
@@ -33,7 +33,7 @@ _VERSION_QUERIES = {
 class LibraryFinder:
     """Resolves the CUDA libraries of a build as the dynamic loader would."""
 
-    def __init__(self, context: Surroundings, versions: Mapping[str, str], wheel_files: Mapping[Path, str]) -> None:
+    def __init__(self, context: SearchContext, versions: Mapping[str, str], wheel_files: Mapping[Path, str]) -> None:
         self._context, self._versions, self._wheel_files = context, versions, wheel_files
         self._loader = Loader(context)
         self._wheel_folders = [*context.in_packages("nvidia/*/lib"), *context.in_packages("cusparselt/lib")]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from surefit.doctor.builds.elf import DamagedError, parse_elf
 from surefit.doctor.software.facts import Source
-from surefit.doctor.software.surroundings import Surroundings, run_program
+from surefit.doctor.software.surroundings import SearchContext, run_program
 
 Location = tuple[Source, Path]
 _ELF_64 = b"\x7fELF\x02"
@@ -60,7 +60,7 @@ def is_loadable(path: Path) -> bool:
 class Loader:
     """A model of the dynamic loader's search in one interpreter's process."""
 
-    def __init__(self, context: Surroundings) -> None:
+    def __init__(self, context: SearchContext) -> None:
         self._context = context
         self._linkages: dict[Path, Linkage] = {}
 

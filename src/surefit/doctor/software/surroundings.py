@@ -86,7 +86,7 @@ def inspect_interpreter(python: str, environment: Mapping[str, str]) -> Interpre
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class SearchContext:
     """An interpreter, its environment and the system round it. It notes what is looked at, for the cache's sake."""
 
     interpreter: Interpreter

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from surefit.doctor.builds.build import Build
 from surefit.doctor.software.facts import File, Release, Source, Toolchain, release
-from surefit.doctor.software.surroundings import Surroundings, run_program
+from surefit.doctor.software.surroundings import SearchContext, run_program
 
 USES_XLA = ("tensorflow", "jax")
 _LIBDEVICE = "nvvm/libdevice/libdevice.10.bc"
@@ -26,7 +26,7 @@ _OLDEST_PTXAS_TAKEN = (11, 8)  # from _PREFERS_SETTING on, an older one is passe
 class ToolchainFinder:
     """Repeats XLA's search for ptxas and libdevice."""
 
-    def __init__(self, context: Surroundings) -> None:
+    def __init__(self, context: SearchContext) -> None:
         self._context = context
         self._versions: dict[Path, str | None] = {}
 

@@ -85,10 +85,6 @@ def hook_placement(original: Function) -> Function:
     return place
 
 
-def is_shared_out(batch: Any) -> bool:
-    return all(isinstance(getattr(leaf, "sharding", None), jax.NamedSharding) for leaf in jax.tree.leaves(batch))
-
-
 def unpad(batch: Any, layout: Layout) -> Any:
     def cut(leaf: Any) -> Any:
         if not isinstance(leaf, Padded):

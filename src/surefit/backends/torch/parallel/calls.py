@@ -14,6 +14,7 @@ from torch import Tensor
 from surefit.backends.layer_calls import Attachments
 from surefit.compat import keras_common, keras_torch
 from surefit.compat.hooks import Function
+from surefit.compat.keras_common import is_keras_code
 
 MASKED = Attachments(Tensor, (keras_torch.MASK,))
 _RUN_OTHER_CODE = (keras.layers.Lambda, keras.layers.TorchModuleWrapper)
@@ -130,7 +131,7 @@ def is_stock(layer: Any) -> bool:
         parts.append(layer.call)
     own_parts = (part for part in parts if not isinstance(part, torch.nn.Module))
     return (
-        all(str(getattr(part, "__module__", None)).startswith("keras.src.") for part in own_parts)
+        all(map(is_keras_code, own_parts))
         and not isinstance(layer, _RUN_OTHER_CODE)
         and not keras_torch.has_call_wrappers(layer)
     )

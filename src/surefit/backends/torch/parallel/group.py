@@ -61,7 +61,7 @@ class Group:
         real = (torch.view_as_real(buffer) if buffer.is_complex() else buffer for buffer in buffers)
         return sums, [self._backend.allreduce([buffer]) for buffer in real]
 
-    def copy_from_leader(self, tensors: Sequence[Tensor]) -> None:
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
         buffers, copies = self._packed([tensor.data for tensor in tensors])
         for buffer in buffers:
             self._backend.broadcast([_as_bytes(buffer)]).wait()

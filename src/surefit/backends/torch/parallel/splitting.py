@@ -13,6 +13,7 @@ from typing import Any
 import keras
 import torch
 
+from surefit.backends.splitting_findings import report_whole_layers
 from surefit.backends.torch.parallel.calls import CallHandler, LayerCall, handler, is_stock, run_with
 from surefit.backends.torch.parallel.effects import SideEffects
 from surefit.backends.torch.parallel.group import Group
@@ -20,7 +21,6 @@ from surefit.backends.torch.parallel.proof import CUSTOM_GRADIENT, Plan, PlanNod
 from surefit.backends.torch.parallel.run import DeviationError, Run
 from surefit.backends.torch.parallel.trace import UnbuiltError
 from surefit.backends.torch.parallel.weights import Weights
-from surefit.backends.whole_layers import report_whole_layers
 from surefit.compat import hooks, keras_common, keras_torch, torch_internals
 from surefit.compat.hooks import Function
 from surefit.findings import describe_error, finding

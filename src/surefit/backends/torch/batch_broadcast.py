@@ -16,7 +16,7 @@ from surefit.findings import finding
 from surefit.protocol.journal import Journal
 
 
-class LeadersBatches:
+class BatchBroadcaster:
     """Passes each batch through until the processes' differ, and from then on replaces it by rank 0's."""
 
     def __init__(self, model_name: str, group: Group, journal: Journal) -> None:
@@ -36,10 +36,10 @@ class LeadersBatches:
             seen, did = "the input pipeline runs in threads", "sending rank 0's batches to all"
             self._journal.add(finding("batches-from-rank-0", summary, seen=seen, did=did))
         shapes = [torch.tensor(tensor.shape, dtype=torch.int64) for tensor in own]
-        group.copy_from_leader(shapes)
+        group.broadcast(shapes)
         if group.rank:
             own = [tensor.new_empty(shape.tolist()) for tensor, shape in zip(own, shapes, strict=True)]
-        group.copy_from_leader(own)
+        group.broadcast(own)
         copies = iter(own)
         return keras.tree.pack_sequence_as(batch, [next(copies) if _is_dense(leaf) else leaf for leaf in leaves])
 

@@ -1,4 +1,4 @@
-"""Tells the user which layers aren't split, and why."""
+"""What TensorFlow and torch both say of splitting: which layers run whole, and where overflows may differ."""
 
 import collections
 from collections.abc import Mapping
@@ -26,3 +26,11 @@ def report_whole_layers(model: Any, reasons: Mapping[Any, str], where: str, jour
 
 def _is_a_block(layer: Any) -> bool:
     return len(all_layers(layer)) > 1 and not isinstance(layer, keras.layers.RNN)
+
+
+def warn_of_overflows(model: Any, journal: Journal) -> None:
+    """Warns if a training step whose layer calls are split computes gradients in float16."""
+    if any(layer.compute_dtype == "float16" and layer.variable_dtype != "float16" for layer in all_layers(model)):
+        summary = f"{model.name} may skip other steps for overflow than it would on one device"
+        seen = "mixed_float16: each device's part of a gradient is in 16 bits, and their sum in 32"
+        journal.add(finding("overflows-differ", summary, seen=seen))
