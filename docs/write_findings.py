@@ -16,9 +16,9 @@ A run's findings go to stderr as they arise, and into the [report](report.md). `
 [`surefit explain`](explain.md) use the same codes. A code never changes, and `surefit explain CODE` describes it.
 
     warning[rnn-not-fused]: lstm_2 doesn't run on a fused kernel
-      seen  512 units, more than 128
+      seen  1024 units, more than 512
       did   running it as stock Keras, which is slower unless cuDNN takes it
-      fix   for the fused kernels, use a float32 GRU or LSTM of up to 128 units, ...
+      fix   ...
       more  surefit explain rnn-not-fused
 
 This page lists Surefit's own findings. [Causes](causes.md) has the faults of machines, drivers and frameworks.

@@ -7,14 +7,14 @@ import signal
 import keras
 import numpy as np
 import pytest
-from support import assert_same, launched_with, normal
+from support import KERAS, assert_same, launched_with, normal
 
 from surefit.protocol.diagnosis import Diagnosis
 
 X, Y = normal(22, 3), normal(22, 1, seed=1)
 NEVER = 1e9
 # Before 3.16, Keras on TensorFlow shuffles arrays with a generator that can't be restored.
-SHUFFLE = keras.backend.backend() != "tensorflow" or tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
+SHUFFLE = keras.backend.backend() != "tensorflow" or KERAS >= (3, 16)
 
 
 class StoppedError(BaseException):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 
 import surefit
 from surefit.protocol.journal import Journal
@@ -19,6 +20,7 @@ from surefit.runtime.session import Session
 ROOT = Path(__file__).parent.parent
 ON_JAX = keras.backend.backend() == "jax"
 ALL_FUSED = "SUREFIT_FUSE_STEPS" in os.environ
+KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 SUREFIT = [sys.executable, "-m", "surefit"]
 
 
@@ -34,6 +36,11 @@ class Report(dict):
 
     def finding(self, code):
         return next(found for found in self["findings"] if found["code"] == code)
+
+
+def needs_keras(*release):
+    """Marks a test of something that stock Keras can't do before that release."""
+    return pytest.mark.skipif(release > KERAS, reason=f"stock Keras {keras.__version__} can't do this")
 
 
 def gpu_count():

@@ -23,7 +23,7 @@ from resuming import (
     small_model,
     uninterrupted,
 )
-from support import ON_JAX, assert_same
+from support import KERAS, ON_JAX, assert_same
 
 from surefit.checkpoints import store
 
@@ -85,7 +85,8 @@ def test_a_py_dataset_resumes_with_its_shuffling_and_augmentation(tmp_path):
 def test_a_py_dataset_with_workers_resumes(tmp_path):
     def script(stop):
         model = small_model()
-        history = model.fit(Augmented(noise=0, workers=2), epochs=3, verbose=0, callbacks=[stop])
+        shuffle = KERAS >= (3, 16)  # an older one shuffles in a worker's thread, which a finding says
+        history = model.fit(Augmented(noise=0, workers=2), epochs=3, verbose=0, callbacks=[stop], shuffle=shuffle)
         return outcome(model, history)
 
     assert_resumes(tmp_path, script, (0, 1, 1))
@@ -98,7 +99,7 @@ def test_a_pass_that_spans_epochs_resumes_with_several_steps_a_call(tmp_path):
         history = model.fit(X[:16], Y[:16], 2, 5, verbose=0, callbacks=[stop], steps_per_epoch=4, shuffle=SHUFFLE)
         return outcome(model, history)
 
-    assert_resumes(tmp_path, script, (0, 3, 1))
+    assert_resumes(tmp_path, script, (0, 3, 1 if KERAS > (3, 10) else 0))  # 3.10 gives a call's first step
 
 
 @pytest.mark.backends("jax", "tensorflow", "torch")

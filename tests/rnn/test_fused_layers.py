@@ -15,9 +15,10 @@ from gpus import RTX_3090
 from jax.experimental import rnn as jax_rnn
 from keras.layers import GRU, LSTM, Bidirectional, Dense
 from models import trained
-from support import assert_exact, assert_same, gpu_count, normal, surefit_on
+from support import assert_exact, assert_same, gpu_count, needs_keras, normal, surefit_on
 
 from surefit.bridges import jax_launch, xla_ffi
+from surefit.loop.chain import chain
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import Settings
 from surefit.rnn import jax_op, stock, trials
@@ -222,7 +223,7 @@ def test_xla_plans_no_more_memory_than_for_the_generic_loop_and_linear_in_the_st
             jax.jit(jax.grad(loss)).lower(weights, normal(8, steps, 3)).compile().memory_analysis().temp_size_in_bytes
         )
 
-    with fused_layers.install():
+    with chain([fused_layers], journal):
         short, long = (scratch_bytes(steps, None) for steps in (100, 1000))
         layer.use_cudnn = False
         generic = scratch_bytes(1000, "asked for")
@@ -254,12 +255,14 @@ def test_an_eager_step_is_fused_too():
     ("options", "codes"),
     [({}, []), ({"dropout": 0.2}, ["stock-lstm-reverses-output"]), ({"dropout": 0.2, "use_bias": False}, [])],
 )
+@needs_keras(3, 15)
 def test_a_layer_that_stock_keras_would_reverse_is_named(options, codes, gpu_kernels):
     with surefit_on(1) as report:
         model_of(Bidirectional(LSTM(16, return_sequences=True, **options))).predict_on_batch(X)
     assert (report.paths, report.codes) == (["fused"] * 2, codes)
 
 
+@needs_keras(3, 15)
 def test_half_precision_is_never_left_to_jaxs_cudnn_which_refuses_it():
     layer = LSTM(16, return_sequences=True, go_backwards=True, dtype="mixed_bfloat16")
     assert stock.takes_cudnn(Recurrence("lstm", 16), "jax", layer, has_mask=False)
@@ -287,6 +290,7 @@ def keras_finds_cudnn(monkeypatch):
     ],
     ids=["backwards", "swapped"],
 )
+@needs_keras(3, 15)
 def test_the_order_of_the_steps_does_not_change_with_a_failure(monkeypatch, gpu_kernels, keras_finds_cudnn, make_layer):
     model = model_of(make_layer())
     with surefit_on(1) as report:

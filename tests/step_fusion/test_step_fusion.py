@@ -36,7 +36,7 @@ def calls(monkeypatch):
 
 def model_of(*layers, **options):
     model = keras.Sequential([keras.Input((3,)), *layers, keras.layers.Dense(1)])
-    model.compile(keras.optimizers.SGD(0.05, momentum=0.9), "mse", **options)
+    model.compile(keras.optimizers.SGD(0.01, momentum=0.9), "mse", **options)
     return model
 
 

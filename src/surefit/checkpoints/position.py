@@ -163,14 +163,16 @@ class Position:
 
         now = randomness.save()
         drawn_by_data = randomness.differing(began["state"]["random"], now)
+        drawn_all_along = randomness.differing(after_first_read, now)
         in_background = keras.backend.backend() == "tensorflow" or keras_fit.has_workers(self.iterator)
-        has_state = bool(drawn_by_data or (self._dataset and self._dataset.changed))
+        has_state = bool(
+            (drawn_by_data if self._dataset else drawn_all_along) or (self._dataset and self._dataset.changed)
+        )
         spans_epochs = began["epoch"] != epoch
         if (in_background or is_one_ahead) and spans_epochs and has_state:
             self.doubts.append("the PyDataset changes between epochs, and is read ahead across them")
-        elif is_one_ahead and not in_background and drawn_by_data & randomness.differing(then["random"], now):
+        elif is_one_ahead and not in_background and drawn_all_along & randomness.differing(then["random"], now):
             self.doubts.append("the PyDataset is read ahead, and shares a random generator with a callback")
-        drawn_all_along = randomness.differing(after_first_read, now)
         if loaders.has_own_sampler(self._data) and drawn_all_along & randomness.differing(then["random"], now):
             self.doubts.append("the DataLoader's sampler may share a random generator with the steps")
         if drawn_by_data and keras_fit.has_workers(self.iterator):

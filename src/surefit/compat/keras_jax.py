@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
+import jax
+
 from surefit.compat.hooks import Function, Hook, Target, attributes, first_found
 
 State = tuple[list[Any], ...]

@@ -1,6 +1,8 @@
 """The ways to lay a recurrence out on a GPU, and the source that says so.
 
-A layout doesn't depend on the batch, so a row's numbers don't depend on the rows beside it.
+A step is bound by latency, so the recurrent weights stay on the chip. Up to 128 units take one block; more take a
+cluster (from sm_90 on) or a cooperative launch through L2. No kernel uses tensor cores, as no measurement has shown
+that they pay. A layout doesn't depend on the batch, so a row's numbers don't depend on the rows beside it.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""Times Keras's calls, and names what holds a fit back. docs/speed.md gives the rules."""
+"""Times Keras's calls, and names what holds a fit back."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""Decides when a run has stalled. docs/watchdog.md gives the rules and their reasons."""
+"""Decides when a run has stalled. docs/watchdog.md gives the rules."""
 
 from collections.abc import Callable
 

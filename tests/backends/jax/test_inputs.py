@@ -5,7 +5,7 @@ import keras
 import numpy as np
 import pytest
 from models import FEATURES, ROWS, X, Y, small_model, trained
-from support import assert_exact, normal
+from support import KERAS, assert_exact, needs_keras, normal
 
 pytestmark = pytest.mark.gpu_too
 
@@ -45,6 +45,8 @@ def torch_loader():
 
 
 def grain_dataset():
+    if KERAS < (3, 11):
+        pytest.skip("stock Keras doesn't take it")
     return (pytest.importorskip("grain").MapDataset.source(list(zip(X, Y, strict=True))).batch(BATCH),)
 
 
@@ -76,6 +78,7 @@ def test_an_unbuilt_model_trains_and_predicts_on(kind):
     assert_exact(work)
 
 
+@needs_keras(3, 12)
 def test_named_inputs_of_mixed_types_with_a_missing_and_a_scalar_one():
     tokens = np.arange(ROWS) % 7
 

@@ -8,7 +8,7 @@ import keras
 import pytest
 from keras.distribution import DataParallel, DeviceMesh, LayoutMap, ModelParallel
 from models import X, Y, small_model, trained
-from support import assert_exact, assert_same, device_count, normal, surefit_on
+from support import assert_exact, assert_same, device_count, needs_keras, normal, surefit_on
 
 
 class Witness(keras.Layer):
@@ -119,6 +119,7 @@ def test_a_custom_train_step_sees_the_true_batch():
 
 
 @pytest.mark.gpu_too
+@needs_keras(3, 12)
 def test_stateful_layers_carry_each_rows_state():
     def work():
         stateful = keras.layers.LSTM(3, stateful=True, use_cudnn=False)
@@ -132,6 +133,7 @@ def test_stateful_layers_carry_each_rows_state():
 
 
 @pytest.mark.gpu_too
+@needs_keras(3, 12)
 def test_the_scripts_own_code_between_and_inside_calls_sees_ordinary_weights():
     def work():
         model, seen = small_model(), []

@@ -141,7 +141,7 @@ class TensorFlowFeature(BackendFeature):
         return distribute_strategy
 
     def _hook_auto_jit(self, original: Function) -> Function:
-        """Has "auto" mean no XLA on several devices, as it does under a strategy."""
+        """Has "auto" mean no XLA on several devices, as under a strategy. XLA compiles for one."""
         return lambda model: original(model) and len(self._placer.own_devices) == 1
 
     def _hook_new_iterator(self, original: Function) -> Function:

@@ -44,6 +44,7 @@ class Coverage:
 
 
 def cover(build: Build, gpu: Capability) -> Coverage:
+    """How much of `build` runs on `gpu`. Each fatbin is judged alone, as TensorFlow's NCCL, for one, has no PTX."""
     native, ptx_jit, no_code = [], [], []
     for fatbins in build.fatbins:
         if any(_runs_on(target, gpu, is_ptx=False) for target in fatbins.sass):

@@ -1,4 +1,10 @@
-"""Finds the fatbins in a library, and reads their targets. NVIDIA publishes no specification; see docs/builds.md."""
+"""Finds the fatbins in a library, and reads their targets.
+
+NVIDIA publishes no specification. The fields are little-endian, at these offsets. A container: 0 the magic number,
+4 version 1, 6 header size 16, 8 the entries' bytes. An entry: 0 kind, 4 header size, 8 payload size, 24 and 26 minor
+and major PTX version, 28 architecture, 40 flags, 56 unpacked size. cuobjdump doesn't list `.rodata`, which holds three
+quarters of a recent TensorFlow's fatbins.
+"""
 
 import re
 import struct

@@ -1,7 +1,8 @@
 """Names a published release that would work on a GPU.
 
 releases.json holds what Surefit read from each release's wheel, newest first, so a release is judged just as an
-installed build is. `make check-wheels` compares it with the wheels.
+installed build is. `make check-wheels` compares it with the wheels. To add a release, list it in `RECOMMENDED` in
+tests/real_wheels.py, and run that with `--write`.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,11 @@
-"""What programs print, and what it means. The data is in signatures/ and clues.toml; docs/explain.md has the format."""
+"""What programs print, and what it means. The data is in signatures/ and clues.toml.
+
+Patterns are RE2, ignore case, and any one must match. A space stands for any white space, so write `\\x20` inside
+brackets, and `\\W*` for a quotation mark, which JSON escapes. Avoid anchors, and `.*`, which doubles the automaton.
+Each `[[signature.case]]` is a `Reading`, whose `severity` and `summary` replace the catalogue's. `then` counts from the
+line's third occurrence if it repeats. With `per_device`, patterns and clues must end with the PCI address, and the
+first 200 matches count. Each pattern and case needs a sample that gives exactly its `causes`.
+"""
 
 import functools
 import tomllib

@@ -3,6 +3,7 @@
 JAX places only arrays that divide evenly. So an uneven one is padded on the host and cut back to its true size as the
 first act of the jitted step, where XLA can split it unevenly. No layer, loss or metric ever sees the padding. The two
 cancel for any array, so it doesn't matter to the numbers whether a leaf's first axis really is the rows.
+Rows of zero weight wouldn't do: BatchNormalization, regularizers and unweighted metrics would see them.
 """
 
 import contextlib
