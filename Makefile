@@ -24,11 +24,13 @@ test: lint
 	$(BIN)/pytest --numprocesses 2 --backend tensorflow
 	$(BIN)/pytest --numprocesses 2 --backend torch
 
-# The oldest and the newest Keras in docs/support.md, and then a pairing that is too old to be exact.
-test-keras-versions: $(VENV)/keras-3.10 $(VENV)/too-old
-	PYTHONPATH=$(abspath $(VENV)/keras-3.10) $(BIN)/pytest --numprocesses 2 --backend tensorflow
-	$(BIN)/pytest --numprocesses 2 --backend tensorflow
-	$(VENV)/too-old/bin/pytest --backend tensorflow tests/backends/tensorflow/test_scripts.py -k mirrored_validation
+# The oldest supported Keras, and Colab's. OLDER_TESTS= runs all tests on them.
+OLDER_KERAS ?= 3.10.0 3.13.2
+OLDER_TESTS ?= tests/loop tests/step_fusion/test_step_fusion.py tests/checkpoints/test_resume.py \
+	tests/test_exact_property.py tests/rnn/test_kernel_choice.py
+test-keras-versions: $(OLDER_KERAS:%=$(VENV)/keras-%)
+	set -e; for keras in $(abspath $^); do for backend in jax tensorflow torch; do \
+		PYTHONPATH=$$keras $(BIN)/pytest --numprocesses 2 --backend $$backend $(OLDER_TESTS); done; done
 
 lint: $(VENV)/has-test
 	$(BIN)/ruff check .
@@ -71,12 +73,8 @@ $(VENV)/has-test: pyproject.toml | $(VENV)/has-pip
 	$(BIN)/pip install --quiet --editable '.[$(EXTRA)]' --group test $(NVRTC)
 	touch $@
 
-$(VENV)/keras-3.10: | $(VENV)/has-test
-	$(BIN)/pip install --quiet --no-deps --target $@ 'keras==3.10.*'
-
-$(VENV)/too-old: | $(VENV)/has-pip
-	$(PYTHON) -m venv $@
-	$@/bin/pip install --quiet --editable . tensorflow-cpu==2.18.0 keras==3.6.0 pytest pytest-timeout || { rm -r $@; false; }
+$(VENV)/keras-%: | $(VENV)/has-test
+	$(BIN)/pip install --quiet --no-deps --target $@ keras==$*
 
 # Downloads about 7 GB of published wheels, once, and needs a Python 3.7.
 WHEELS ?= $(VENV)/wheels

@@ -4,7 +4,12 @@
 #   [PYTHON=python3] [WHEELS=FOLDER] benchmarks/gpu_check.sh [STAGE...]
 #
 # The stages are doctor, tests, torch, memcheck, racecheck, recurrent, runs, overhead, job and tensorflow.
-# WHEELS holds the packages that a machine with no network lacks. They are unpacked for this run alone.
+# WHEELS holds the packages that a machine with no network lacks. They are unpacked for this run alone. Beside JAX,
+# torch, cuda-bindings, NVRTC, and pytest with its xdist and timeout plug-ins, it needs these:
+#
+#   pip download --no-deps --only-binary=:all: --python-version 3.12 --dest build/wheels 'keras==3.16.*' namex optree \
+#       click google-re2 msgspec nvidia-ml-py packaging platformdirs psutil webencodings zstandard
+#
 # The plot goes to the folder PLOTS, or else to build/.
 set -u
 python=${PYTHON:-python3}

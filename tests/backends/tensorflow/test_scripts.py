@@ -3,7 +3,6 @@
 import re
 import sys
 
-import keras
 import pytest
 from support import ROOT, capture, device_count, device_options, run
 
@@ -11,10 +10,7 @@ from support import ROOT, capture, device_count, device_options, run
 @pytest.mark.gpu_too
 def test_mirrored_validation_finishes():
     result = run(*device_options(2), ROOT / "examples/mirrored_validation.py")
-    too_old = (
-        ["keras-hook-moved", "keras-pre-3.7-mirrored-wrong-results"] if keras.__version__.startswith("3.6.") else []
-    )
-    assert (result.returncode, result.report.codes) == (0, too_old), result.stderr
+    assert (result.returncode, result.report.codes) == (0, []), result.stderr
     assert (result.report["backend"], len(result.report["devices"])) == ("tensorflow", device_count(2))
     first, last = map(float, re.findall(r"val_loss: (\S+)", result.stdout))
     assert last < first
