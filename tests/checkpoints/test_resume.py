@@ -94,6 +94,9 @@ def test_a_py_dataset_with_workers_resumes(tmp_path):
 
 @pytest.mark.backends("jax", "tensorflow", "torch")
 def test_a_pass_that_spans_epochs_resumes_with_several_steps_a_call(tmp_path):
+    if keras.backend.backend() == "torch" and KERAS < (3, 16):
+        pytest.skip("stock Keras takes one step a call there")
+
     def script(stop):
         model = small_model(steps_per_execution=2)
         history = model.fit(X[:16], Y[:16], 2, 5, verbose=0, callbacks=[stop], steps_per_epoch=4, shuffle=SHUFFLE)
@@ -331,3 +334,12 @@ def test_a_py_dataset_resumes_where_jax_reads_a_batch_ahead_as_it_does_on_a_gpu(
 
     monkeypatch.setattr("jax.default_backend", lambda: "gpu")
     assert_resumes(tmp_path, script, (0, 1, 0))
+
+
+def test_a_fit_under_the_scripts_own_distribution_resumes_at_its_batch(tmp_path):
+    def script(stop):
+        with keras.distribution.DataParallel(devices=keras.distribution.list_devices()[:2]).scope():
+            model = small_model()
+            return outcome(model, model.fit(X[:16], Y[:16], 4, 2, verbose=0, callbacks=[stop]))
+
+    assert_resumes(tmp_path, script, (0, 1, 1))

@@ -100,6 +100,20 @@ def test_a_callback_list_of_the_scripts_own_loop_passes_by():
     assert (notes, seen) == ([], [3])
 
 
+def test_the_events_of_an_overridden_evaluate_are_not_taken_for_the_fits():
+    def evaluate(callbacks, **arguments):
+        callbacks.on_test_begin()
+        callbacks.on_test_batch_end(5)
+        callbacks.on_test_end()
+        return {}
+
+    notes, model = [], small_model()
+    model.evaluate = evaluate
+    with chain([Noting("only", notes)], Journal(None, [])):
+        model.fit(X, Y, len(X), validation_data=(X, Y), verbose=0)
+    assert notes == [("only", "fit", None, False), ("only", "train", 0)]
+
+
 def test_a_wrapper_that_another_library_still_holds_does_nothing_afterwards():
     notes = []
     with chain([Noting("only", notes)], Journal(None, [])):

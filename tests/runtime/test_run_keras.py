@@ -119,3 +119,31 @@ os.wait()
     )
     assert result.stdout == "True\nTrue\n", result.stderr
     assert (result.report["backend"], result.report["devices"]) == ("jax", ["cpu:0", "cpu:1"])
+
+
+FIT_ON_TWO_DEVICES = """
+import numpy as np
+model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+model.fit(np.ones((5, 2)), np.ones(5), verbose=0)
+print(keras.backend.backend())
+"""
+
+
+def test_without_a_choice_or_tensorflow_the_installed_backend_is_taken(script, tmp_path):
+    source = "import sys\nassert 'keras' not in sys.modules\nsys.modules['tensorflow'] = None\nimport keras"
+    environment = {"KERAS_BACKEND": None, "KERAS_HOME": tmp_path}
+    result = run(*device_options(2), script(source + FIT_ON_TWO_DEVICES), env=environment)
+    assert (result.stdout, result.report.codes) == ("jax\n", ["backend-chosen"]), result.stderr
+    assert len(result.report["devices"]) == device_count(2)
+
+
+@pytest.mark.thorough
+def test_every_feature_follows_a_switch_of_the_backend(script, tmp_path):
+    source = script("import keras\nkeras.config.set_backend('jax')\nimport keras" + FIT_ON_TWO_DEVICES)
+    result = run(
+        *device_options(2), "--checkpoint-dir", tmp_path / "saved", source, env={"KERAS_BACKEND": "tensorflow"}
+    )
+    assert (result.stdout, result.report.codes) == ("jax\n", []), result.stderr
+    assert len(result.report["devices"]) == device_count(2)
+    assert list(tmp_path.glob("saved/fit-*"))

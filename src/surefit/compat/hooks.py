@@ -62,8 +62,7 @@ class Attribute(Target):
     """An attribute of a class's instances. It is taken to be there if one of the class's methods names it."""
 
     def _look_in(self, owner: Any) -> Any:
-        methods = (method for kind in owner.__mro__ for method in vars(kind).values() if inspect.isfunction(method))
-        if not any(mentions(method, self.name) for method in methods):
+        if not any(self.name in _names_in_methods(kind) for kind in owner.__mro__):
             raise AttributeError(self.name)
 
 
@@ -71,9 +70,14 @@ def attributes(owner: str, names: str) -> list[Target]:
     return [Attribute(owner, name) for name in names.split()]
 
 
-def mentions(function: Any, name: str) -> bool:
-    """Whether the body of `function` uses an attribute or a global of this name."""
-    return name in getattr(getattr(inspect.unwrap(function), "__code__", None), "co_names", ())
+def names_in(function: Any) -> tuple[str, ...]:
+    """The attributes and globals that the body of `function` uses."""
+    return getattr(getattr(inspect.unwrap(function), "__code__", None), "co_names", ())
+
+
+@functools.cache
+def _names_in_methods(kind: type) -> set[str]:
+    return {name for method in vars(kind).values() if inspect.isfunction(method) for name in names_in(method)}
 
 
 def first_found(newest: Target, *older: Target) -> Target:

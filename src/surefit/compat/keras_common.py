@@ -18,6 +18,10 @@ SET_DISTRIBUTION = Target("keras.src.distribution.distribution_lib", "set_distri
 RNN_CALL = "self sequences initial_state mask training"
 INNER_LOOPS = tuple(Target(f"keras.layers:{name}", "inner_loop", RNN_CALL) for name in ("GRU", "LSTM"))
 
+TRACKER = "_tracker"
+"""The attribute in which Keras lists what an object holds."""
+TF_DATA_CODE = "tensorflow.python.data."
+
 MODEL_CODE = tuple(
     f"/keras/src/{part}"
     for part in ("layers/", "losses/", "metrics/", "models/", "ops/", "legacy/backend", "trainers/compile_utils")

@@ -22,9 +22,13 @@ READ_BATCH = Target(_PY_DATASET_ADAPTER, "_standardize_batch", "self batch")
 PY_DATASET_AS_DATASET = Target(_PY_DATASET_ADAPTER, "get_tf_dataset", "self")
 RETURN_STATE = first_found(Target("keras:Model", "state_sync", "self"), Target("keras:Model", "jax_state_sync", "self"))
 """On JAX, it puts the values that the steps pass on back into the model's variables."""
+COMPILATION = attributes("keras:Model", "_compile_config")
 _ARRAY_ADAPTER = Target("keras.src.trainers.data_adapters.array_data_adapter", "ArrayDataAdapter")
 _STACKS_STEPS = Target(f"{_ARRAY_ADAPTER.owner}:{_ARRAY_ADAPTER.name}", "get_jax_iterator", "self super_batch")
 """From Keras 3.16 on, JAX's iterator gives all batches of a `steps_per_execution` as one."""
+_SHUFFLE_EPOCH = attributes(_STACKS_STEPS.owner, "_epoch")
+_IS_OLDER = Target(_STACKS_STEPS.owner, _STACKS_STEPS.name, "self").exists()
+"""Whether this is a Keras before 3.16, which stacks nothing, and shuffles with the global generators."""
 _PREFETCHES = Target(_JAX_ITERATOR, "_prefetch_numpy_iterator")
 _LAZY_TENSORFLOW = Target("keras.src.utils.module_utils", "tensorflow")
 _GLOBAL_SEED_GENERATOR = Target("keras.src.random.seed_generator", "global_seed_generator", "")
@@ -42,8 +46,10 @@ def needs() -> list[Target]:
     return [
         *(keras_common.FLATTEN_LAYERS, keras_common.GLOBAL_ATTRIBUTE, keras_loop.SYMBOLIC_BUILD),
         *(_ARRAY_ADAPTER, _LAZY_TENSORFLOW, _GLOBAL_SEED_GENERATOR),
+        *([] if _IS_OLDER else [_STACKS_STEPS, *_SHUFFLE_EPOCH]),
         *([RETURN_STATE] if keras.backend.backend() == "jax" else []),
-        *attributes("keras:Model", "_compile_config _initial_epoch _eval_epoch_iterator"),
+        *attributes("keras:Model", "_initial_epoch _eval_epoch_iterator"),
+        *COMPILATION,
         *attributes("keras.callbacks:CallbackList", "_futures"),
         *attributes(EPOCH_ITERATOR, "_steps_seen _current_iterator _get_iterator"),
     ]
@@ -171,7 +177,7 @@ def open_pass(iterator: Any) -> Iterator[Any]:
     """A new pass over the data. JAX's batches stay on the host."""
     steps = iterator.steps_per_execution
     if keras.backend.backend() == "jax":
-        stacking = {"super_batch": steps} if steps > 1 and _STACKS_STEPS.exists() else {}
+        stacking = {"super_batch": steps} if steps > 1 and not _IS_OLDER else {}
         batches = iterator.data_adapter.get_jax_iterator(**stacking)
     else:
         batches = iterator._get_iterator()
@@ -180,7 +186,7 @@ def open_pass(iterator: Any) -> Iterator[Any]:
 
 
 def skip_reads(iterator: Any, source: Iterator[Any], reads: int) -> None:
-    items_a_read = 1 if keras.backend.backend() == "jax" and _STACKS_STEPS.exists() else iterator.steps_per_execution
+    items_a_read = 1 if keras.backend.backend() == "jax" and not _IS_OLDER else iterator.steps_per_execution
     for _ in itertools.islice(source, reads * items_a_read):
         pass
 
@@ -188,12 +194,15 @@ def skip_reads(iterator: Any, source: Iterator[Any], reads: int) -> None:
 def continue_pass(iterator: Any, source: Iterator[Any], reads: int) -> Iterator[Any]:
     """Makes `source`, from which `reads` are gone, the pass that the loop is in. Returns what the step reads from."""
     if keras.backend.backend() == "jax":
-        batches = source
-        iterator.data_adapter.get_jax_iterator = lambda **stacking: batches
-        try:
-            source = iter(iterator._get_iterator())
-        finally:
-            del iterator.data_adapter.get_jax_iterator
+        adapter, batches = iterator.data_adapter, source
+
+        def once(**stacking: Any) -> Iterator[Any]:
+            """Stands in until it is called, which under a distribution an older Keras does only at the first read."""
+            del adapter.get_jax_iterator
+            return batches
+
+        adapter.get_jax_iterator = once
+        source = iter(iterator._get_iterator())
     iterator._current_iterator = source
     iterator._steps_seen = (reads + 1) * iterator.steps_per_execution
     return source

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from surefit.compat.hooks import Target, attributes, mentions
+from surefit.compat.hooks import Target, attributes, names_in
 from surefit.compat.keras_common import is_stock_step_function
 
 EPOCH_ITERATOR = "keras.src.trainers.epoch_iterator:EpochIterator"
@@ -66,8 +66,9 @@ def traced_step(function: Any) -> Any:
 
 def reads_in_its_graph(function: Any) -> bool:
     """Whether a step function on TensorFlow reads its batch inside a graph, as `fit`'s does before Keras 3.16."""
-    return inspect.isfunction(function) and not mentions(function, "get_next_as_optional")
+    return inspect.isfunction(function) and "get_next_as_optional" not in names_in(function)
 
 
 def profiles_batches(tensorboard: Any) -> bool:
-    return bool(tensorboard._should_trace)
+    """Whether a TensorBoard callback traces some batches. In doubt it does, which only keeps steps single."""
+    return bool(getattr(tensorboard, "_should_trace", True))

@@ -16,9 +16,10 @@ BIDIRECTIONAL_SHORTCUTS = tuple(
 )
 """The tests by which Bidirectional, from Keras 3.15 on, may give both directions to cuDNN and pass `inner_loop` by."""
 DROPOUT_MASKS = tuple(
-    Target(f"keras.layers:{cell}Cell", f"get_{kind}_mask", "self step_input")
+    Target(f"keras.layers:{cell}Cell", f"{verb}_{kind}_mask", parameters)
     for cell in ("GRU", "LSTM", "SimpleRNN")
     for kind in ("dropout", "recurrent_dropout")
+    for verb, parameters in (("get", "self step_input"), ("reset", "self"))
 )
 
 

@@ -150,6 +150,8 @@ class ConsistencyCheck(Feature):
         compared, in_threads = {} if call.is_validation else call.arguments, _runs_in_threads(call.arguments.get("x"))
         own = self._calls[call] = _CheckedCall(call.model, call.method, compared, in_threads)
         try:
+            if call.method == "fit":
+                self._draw_alike_before_reading(own)
             result = proceed(call)
             if own.is_shared and own.name == "fit":
                 self._check(own, self._weights_after(own))
@@ -159,6 +161,11 @@ class ConsistencyCheck(Feature):
             return result
         finally:
             del self._calls[call]
+
+    def _draw_alike_before_reading(self, fit: _CheckedCall) -> None:
+        """Gives all rank 0's random state. A DataLoader, and arrays before Keras 3.16, are shuffled with torch's."""
+        if self.member.backend == "torch" and not sys.modules["torch"].distributed.is_initialized():
+            self._stop_on(self._compare_and_draw_alike(RankReport(self._terms(fit, {}))), _place_of(fit))
 
     def on_epoch_end(self, proceed: Proceed, call: Call, epoch: int, logs: Any = None) -> None:
         if own := self._current() if self.is_sharing() else None:  # before a callback saves
@@ -184,7 +191,7 @@ class ConsistencyCheck(Feature):
     def _begin(self, call: _CheckedCall, weights: Callable[[], Iterable[Any]]) -> bool:
         is_new, is_on_a_batch = call.model not in self._chances, call.name.endswith("_on_batch")
         parts: _Readers = {}
-        if not self._barriers:
+        if not self._chances:  # no model has been compared yet
             parts["versions"] = _versions
         if not is_on_a_batch:
             parts["data"] = lambda: _of_arguments(call.arguments)
@@ -283,7 +290,7 @@ def _place_of(call: _CheckedCall) -> str:
 def _runs_in_threads(source: Any) -> bool:
     if isinstance(source, keras.utils.PyDataset):
         return bool(source.workers > 1 or source.use_multiprocessing)
-    return any(kind.__module__.startswith("tensorflow.python.data.") for kind in type(source).__mro__)
+    return any(kind.__module__.startswith(keras_common.TF_DATA_CODE) for kind in type(source).__mro__)
 
 
 def _versions() -> dict[str, Sketch]:

@@ -1,30 +1,25 @@
 """What a process does to become a member of its job: it takes its device, or connects to the other hosts."""
 
-import atexit
 import contextlib
 import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from surefit.compat import hooks
 from surefit.compat.hooks import Function
 from surefit.compat.imports import ImportWatcher
 from surefit.compat.switching import turn_on
 from surefit.distributed import seeding
-from surefit.distributed.barriers import await_leaving, leave
-from surefit.distributed.store import own_address, store_of
+from surefit.distributed.store import own_address
 from surefit.findings import finding
-from surefit.loop.call import Call
-from surefit.loop.feature import Feature, Proceed
 from surefit.protocol.job import MISJUDGED, Member, address
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import Settings
 
 _FOR_EVER = 10**6  # seconds: the launcher ends a wait, and can say whom it was for
-_SECONDS_TO_LINGER = 3.0
 
 
 def watch_imports(member: Member, journal: Journal) -> None:
@@ -104,33 +99,3 @@ def give_up_sharing(member: Member, journal: Journal) -> None:
 def _stop(seen: str, journal: Journal) -> NoReturn:
     journal.add(finding(MISJUDGED, "the script needs other processes than were started", seen=seen))
     raise SystemExit(2)
-
-
-class JaxJobExit(Feature):
-    """Ends a process that has left a call by exiting. JAX would wait at its exit for the others, which never come."""
-
-    name = "leaving the job"
-
-    def __init__(self, member: Member) -> None:
-        self._member = member
-
-    def around(self, proceed: Proceed, call: Call) -> Any:
-        atexit.unregister(self._exit_now)  # the script has caught the last exit
-        try:
-            return proceed(call)
-        except SystemExit as leaving:
-            if leaving.code:
-                atexit.register(self._exit_now, leaving.code if isinstance(leaving.code, int) else 1)
-            raise
-
-    def _exit_now(self, status: int) -> None:
-        member = self._member
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError, ValueError, AttributeError):
-                stream.flush()
-        try:
-            leave(store_of(member), member)
-            if member.leads:  # the store goes with it, and the others may have yet to read why all must stop
-                await_leaving(store_of(member), member, _SECONDS_TO_LINGER)
-        finally:
-            os._exit(status)

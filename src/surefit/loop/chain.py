@@ -57,7 +57,7 @@ class _Wrappers:
         replacements: dict[Target, Hook] = {
             target: functools.partial(self._call, target.name)
             if method == "around"
-            else functools.partial(self._event, method)
+            else functools.partial(self._event, method, target.name)
             for method in wanted
             for target in _TARGETS[method]
         }
@@ -100,15 +100,16 @@ class _Wrappers:
 
         return wrapper
 
-    def _event(self, method: str, original: Function) -> Function:
+    def _event(self, method: str, name: str, original: Function) -> Function:
         proceed = self._composed(method, lambda call, *given, **keywords: original(call.callbacks, *given, **keywords))
-        begins_an_epoch = method == "on_epoch_begin"
+        begins_an_epoch, phase = method == "on_epoch_begin", name.split("_")[1].replace("epoch", "train")
 
         def wrapper(callbacks: Any, *given: Any, **keywords: Any) -> Any:
             call = running.call
             if call and call.callbacks is None and call.has_loop:
                 call.callbacks = callbacks
-            if not (call and call.callbacks is callbacks and self._is_installed):  # as in the script's own loop
+            # Any other event comes from a loop of the script's own, such as that of an overridden `evaluate`.
+            if not (call and call.callbacks is callbacks and call.phase == phase and self._is_installed):
                 return original(callbacks, *given, **keywords)
             if begins_an_epoch:
                 call.epoch = int(given[0] if given else keywords["epoch"])

@@ -13,7 +13,8 @@ Proceed = Callable[..., Any]
 class Feature:
     """One link of the chain. A subclass overrides what it needs, and costs nothing at the methods that it leaves.
 
-    The `on_*` methods wrap the events of a call's own `CallbackList`, in all three phases. Each must call `proceed`.
+    The `on_*` methods wrap the events of a call's own `CallbackList`, in all three phases. Each passes its
+    arguments to `proceed`, unless it means to keep the event from Keras and from the features further inside.
     """
 
     name: str

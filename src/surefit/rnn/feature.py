@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from surefit.cache import KERNELS, Cache, cache_folder
-from surefit.compat import hooks, keras_common, keras_rnn
+from surefit.compat import hooks, keras_common, keras_fit, keras_rnn
 from surefit.compat.hooks import Function
 from surefit.loop.call import Call
 from surefit.loop.feature import Feature, Proceed
@@ -63,7 +63,7 @@ class FusedRnnLayers(Feature):
             **dict.fromkeys(keras_rnn.BIDIRECTIONAL_SHORTCUTS, self._no_shortcut_for_fused_pairs),
             keras_rnn.BIDIRECTIONAL_CALL: self._bidirectional_call,
         }
-        return hooks.install(replacements, needs=keras_rnn.DROPOUT_MASKS)
+        return hooks.install(replacements, needs=[*keras_rnn.DROPOUT_MASKS, *keras_fit.COMPILATION])
 
     @property
     def stock_because(self) -> str | None:

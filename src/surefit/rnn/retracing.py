@@ -69,7 +69,7 @@ def _values(part: Any, seen: set[int]) -> Iterator[Any]:
         has_private_state = isinstance(part, keras.Operation | type)
         for name, value in getattr(part, "__dict__", {}).items():
             if name not in _NOT_IN_A_STEP | _STEP_FUNCTIONS and not (
-                name == "_tracker" or (has_private_state and name[0] == "_")
+                name == keras_common.TRACKER or (has_private_state and name[0] == "_")
             ):
                 yield from _values(value, seen)
     elif package in _LIBRARIES and not callable(part):  # such as a tensor, which can't change

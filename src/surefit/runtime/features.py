@@ -6,7 +6,7 @@ from surefit.backends.feature import BackendFeature
 from surefit.backends.tensorflow.stray_ops import StrayTensorFlowOps
 from surefit.checkpoints.feature import Checkpoints
 from surefit.distributed.consistency import ConsistencyCheck
-from surefit.distributed.joining import JaxJobExit
+from surefit.distributed.job_exit import JaxJobExit
 from surefit.distributed.output import SharedFiles
 from surefit.findings import finding
 from surefit.loop.feature import Feature

@@ -5,12 +5,13 @@ import contextlib
 import functools
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from surefit.backends.tensorflow import stray_ops, visible_devices
+from surefit.backends.tensorflow import visible_devices
 from surefit.compat.imports import ImportWatcher
 from surefit.compat.switching import turn_on
 from surefit.findings import Finding, finding
@@ -23,6 +24,16 @@ if TYPE_CHECKING:
     from surefit.loop.feature import Feature
 
 current: "Session | None" = None
+
+_BOUND_TO_KERAS = tuple(
+    f"surefit.{start}"
+    for start in (
+        *("backends", "step_fusion", "checkpoints", "state", "rnn", "loop", "compat.keras_"),
+        *("runtime.features", "runtime.heartbeat", "runtime.timings", "runtime.old_keras"),
+        *("distributed.consistency", "distributed.draws", "distributed.job_exit", "distributed.output"),
+        *("distributed.sketches", "distributed.verdicts"),
+    )
+)
 
 
 class Session:
@@ -78,7 +89,11 @@ class Session:
             package = (error.name or "").partition(".")[0]
             if package in BACKENDS and not is_installed(package):
                 return missing_backend(package)
-        return stray_ops.explain(error, self._backend) if self._backend and self._backend != "tensorflow" else None
+        if self._backend in (None, "tensorflow"):
+            return None
+        from surefit.backends.tensorflow import stray_ops  # it needs Keras, which the script has imported by now
+
+        return stray_ops.explain(error, str(self._backend))
 
     def _turn_on_cache(self, install: Callable[[ModuleType], contextlib.ExitStack | None]) -> None:
         def load_and_install() -> contextlib.ExitStack | None:
@@ -150,7 +165,6 @@ class Session:
     def _attach(self, keras: ModuleType) -> contextlib.ExitStack:
         """Turns on the features, now that the script has imported Keras."""
         from surefit.distributed import joining
-        from surefit.loop.chain import chain
 
         settings, journal, member = self.settings, self.journal, self.settings.member
         backend = self._backend = keras.backend.backend()
@@ -163,8 +177,16 @@ class Session:
         if backend != "tensorflow" and "doctor" not in settings.off:
             hide = functools.partial(visible_devices.keep_off_the_gpus, backend, journal)
             self._hooks.enter_context(turn_on("keeping TensorFlow off the GPUs", hide, journal))
-        listed = self._features(keras, backend)
-        undo = chain(listed, journal)
+        listed: list[Feature] = []
+
+        def install() -> contextlib.ExitStack:
+            from surefit.loop.chain import chain
+
+            listed.extend(self._features(keras, backend))
+            return chain(listed, journal)
+
+        _forget_an_earlier_keras(keras)
+        undo = turn_on("Surefit", install, journal)
         if member and not (listed and all(feature.is_on for feature in listed if feature.shares_batches)):
             joining.give_up_sharing(member, journal)
         return undo
@@ -196,6 +218,16 @@ class Session:
         self._tell_diagnosis("tensorflow")
         did = "leaving its models as they are"
         self.journal.add(finding("keras-2-unsupported", "Surefit needs Keras 3", seen=seen, did=did))
+
+
+def _forget_an_earlier_keras(keras: ModuleType) -> None:
+    """Unloads Surefit's modules that hold another Keras's classes, as they do after `keras.config.set_backend`."""
+    if getattr(sys.modules.get("surefit.loop.call"), "keras", keras) is not keras:
+        for name in [name for name in sys.modules if name.startswith(_BOUND_TO_KERAS)]:
+            package, _, module = name.rpartition(".")
+            del sys.modules[name]
+            if package in sys.modules:
+                vars(sys.modules[package]).pop(module, None)
 
 
 def _release(package: ModuleType) -> tuple[int, ...]:

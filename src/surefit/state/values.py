@@ -48,7 +48,9 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 
 @functools.cache
-def is_scripts_own(module_name: str) -> bool:
+def is_scripts_own(module_name: object) -> bool:
+    if not isinstance(module_name, str):  # as on a built-in type whose instances each have a module
+        return False
     file = getattr(sys.modules.get(module_name), "__file__", None)
     if module_name == "__main__" or file is None:
         return module_name.partition(".")[0] not in sys.stdlib_module_names

@@ -168,6 +168,7 @@ def test_the_job_goes_on_after_a_prediction_in_one_process(caller, tmp_path):
         return loss, weights, keras.saving.load_model(tmp_path / "model.keras").get_weights()
 
     outcomes = in_job(2, work)
+    assert not any(outcome.error for outcome in outcomes), outcomes[0].findings
     assert_same([outcome.result for outcome in outcomes], [work()] * 2)
     assert {found["code"] for found in outcomes[caller].findings} == {"call-not-shared"}
     assert caller or not outcomes[1].findings

@@ -61,3 +61,23 @@ def test_a_script_from_a_pipe_runs_in_one_process():
 def test_a_script_that_starts_its_own_processes_is_left_to(script):
     result = run(*DEVICES, script("def main():\n    import keras\n    dist.init_process_group()\nprint('once')"))
     assert (result.returncode, result.stdout, result.report.codes) == (0, "once\n", ["script-starts-its-own-job"])
+
+
+@pytest.mark.thorough
+def test_where_batches_cannot_be_shared_one_process_trains(script):
+    script(
+        """
+        from surefit.compat import hooks, keras_common
+        keras_common.MOMENTS = hooks.Target("keras.layers:BatchNormalization", "_moments_of_a_later_release")
+        """,
+        "moved.py",
+    )
+    source = """
+        import moved, keras, numpy as np
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        print(len(model.fit(np.ones((8, 2)), np.ones(8), verbose=0).epoch))
+    """
+    result = run("--backend", "torch", *DEVICES, script(source))
+    assert (result.returncode, result.stdout, len(result.report["devices"])) == (0, "1\n", 1), result.stderr
+    assert result.report.codes == ["keras-hook-moved", "processes-misjudged"]

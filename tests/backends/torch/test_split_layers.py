@@ -6,7 +6,7 @@ import pytest
 import torch
 from forked_job import in_job, results_in_job
 from keras import layers, ops
-from support import assert_exact, assert_same, normal
+from support import assert_exact, assert_same, needs_keras, normal
 
 from surefit.backends.torch.parallel import draws, run, weights
 from surefit.distributed import barriers
@@ -215,6 +215,7 @@ def test_gradients_that_are_summed_during_the_backward_pass(monkeypatch):
     assert_exact(lambda: train(ROW, shared_twice))
 
 
+@needs_keras(3, 11)
 def test_a_draw_too_large_for_each_process_gives_each_row_its_own_mask(monkeypatch):
     monkeypatch.setattr(draws, "MOST_WHOLE_NUMBERS", 100)
 

@@ -25,6 +25,7 @@ from surefit.backends.torch.parallel.effects import SideEffects, plain_values, r
 from surefit.backends.torch.parallel.observer import Observer, name_of, signature_of
 from surefit.compat import keras_common, keras_torch, torch_internals
 from surefit.compat.hooks import Function
+from surefit.rnn.scope import current_scope, setting
 
 MOMENTS = "moments"
 _CHECKPOINTED = "it runs under activation checkpointing"
@@ -174,7 +175,10 @@ class _Recorder(CallHandler):
             traced.is_opaque = is_known_recurrence(call.layer) and parent.fault != _CHECKPOINTED
             traced.is_opaque &= all(tensor.shape[:1] == (self._rows,) for tensor in call.tensors)
         try:
-            with self._observer.switched(not traced.is_opaque):
+            # An RNN that is looked into takes no kernel here, and nothing is said of that.
+            is_open_rnn = isinstance(call.layer, keras.layers.RNN) and not traced.is_opaque
+            scope = None if is_open_rnn else current_scope.get()
+            with self._observer.switched(not traced.is_opaque), setting(current_scope, scope):
                 results = self._run_opaque(call) if traced.is_opaque else call.run()
             with self._observer.switched(False):
                 traced.results = self._describe(list(MASKED.leaves(results)))
