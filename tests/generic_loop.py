@@ -5,8 +5,9 @@ import functools
 
 import keras
 import numpy as np
+import pytest
 from keras.layers import GRU, LSTM, SimpleRNN
-from support import assert_same, gpu_count, normal, surefit_on
+from support import KERAS, assert_same, gpu_count, normal, surefit_on
 
 from surefit.rnn import supply
 from surefit.rnn.gpu_plan import gpu_plans
@@ -83,7 +84,12 @@ def assert_matches_generic_loop(make_layer, devices=1, rows=3, steps=7, states=(
         keras.utils.set_random_seed(0)
         return outputs_and_gradients(make_layer(recurrent), rows, steps, states, mask)
 
-    expected = compute(use_cudnn=False)
+    try:
+        expected = compute(use_cudnn=False)
+    except TypeError:
+        if KERAS > (3, 10):
+            raise
+        pytest.skip("stock Keras 3.10 fails on this layer")
     with surefit_on(1 if keras.backend.backend() == "torch" else devices) as report:
         actual = compute()
     assert set(report.paths) == {"fused"}, report["findings"]

@@ -295,7 +295,7 @@ def test_the_order_of_the_steps_does_not_change_with_a_failure(monkeypatch, gpu_
     model = model_of(make_layer())
     with surefit_on(1) as report:
         fused = model.predict_on_batch(X)
-        monkeypatch.setattr(jax_launch, "custom_call", None)
+        monkeypatch.setattr(jax_launch.xla_ffi, "custom_call", None)
         assert_same(model.predict_on_batch(X[:5]), fused[:5])
     assert sorted(report.codes) == ["kernel-step-failed", "stock-lstm-reverses-output"]
 

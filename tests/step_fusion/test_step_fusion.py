@@ -10,8 +10,8 @@ from functools import partial
 import keras
 import numpy as np
 import pytest
-from resuming import StoppedError, checkpoints_in, outcome, rerun
-from support import ON_JAX, assert_same, gpu_count, normal, surefit_on
+from resuming import SHUFFLE, StoppedError, checkpoints_in, outcome, rerun
+from support import KERAS, ON_JAX, assert_same, gpu_count, normal, surefit_on
 
 from surefit.loop.batch_callbacks import batch_callbacks
 from surefit.step_fusion.epoch import Epoch
@@ -111,7 +111,8 @@ def test_an_error_in_the_data_comes_after_the_steps_before_it(calls):
         model = model_of()
         with pytest.raises(Exception, match="no eighth batch"):
             model.fit(failing(), verbose=0)
-        return model.get_weights(), int(model.optimizer.iterations)
+        counts_the_failed_step = not ON_JAX and KERAS < (3, 16)  # as stock Keras then does
+        return model.get_weights(), None if counts_the_failed_step else int(model.optimizer.iterations)
 
     assert_as_stock(work)
     assert calls
@@ -278,7 +279,7 @@ class Noisy(keras.utils.PyDataset):
 def test_a_fused_fit_resumes_inside_an_epoch(tmp_path, calls, monkeypatch, data):
     def script(stop):
         model = model_of(keras.layers.Dropout(0.3))
-        return outcome(model, model.fit(*data(), epochs=3, verbose=0))
+        return outcome(model, model.fit(*data(), epochs=3, verbose=0, shuffle=SHUFFLE))
 
     def took_and_stop(epoch, steps):
         took(epoch, steps)

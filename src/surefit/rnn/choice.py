@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from surefit.findings import describe_error, finding
+from surefit.loop.call import current_call
 from surefit.protocol.journal import Journal, LayerPath
 from surefit.rnn import coverage, layers, retracing, stock, trials
 from surefit.rnn.framework import Framework
@@ -115,6 +116,8 @@ class Chooser:
         self, together: tuple[Any, ...], recurrence: Recurrence, scope: StepScope, sequences: Any, mask: Any
     ) -> Trial:
         record, (rows, steps, _) = self._of(together[0]), sequences.shape
+        if rows is None and (call := current_call()):  # a TensorFlow graph leaves it open
+            rows = call.arguments.get("batch_size")
         record.sizes = (math.ceil(rows / len(scope.devices)) if rows else record.sizes[0]), steps or record.sizes[1]
         features, jit = together[0].cell.kernel.shape[0], bool(scope.model.jit_compile and not scope.model.run_eagerly)
         options = trials.options_of(together, recurrence)

@@ -124,7 +124,7 @@ def test_an_open_size_that_turns_out_wrong_raises():
 
 
 def test_a_launch_that_can_not_be_traced_costs_nothing_but_speed(monkeypatch):
-    monkeypatch.setattr(tensorflow_launch, "custom_call", None)
+    monkeypatch.setattr(tensorflow_launch.xla_ffi, "custom_call", None)
 
     def work():
         return trained(model_of(Bidirectional(LSTM(16, recurrent_dropout=0.3))), X, Y, batch_size=11)

@@ -46,7 +46,13 @@ class TensorFlowRunner(Runner):
                 if not epoch.kind:  # the one trace that Keras would make, which serves every shape
                     self._traced.get_concrete_function(keras_tensorflow.batch_spec(epoch.batches))
         if source is epoch:
-            batch = next(epoch)
+            try:
+                batch = next(epoch)
+            except StopIteration:
+                if not self._reads_in_its_graph:
+                    raise
+                # Such a graph does what needs no data before it finds the end: it counts a step, and advances seeds.
+                return self.function(epoch.batches)
         elif epoch.call.phase == "predict":  # it reads the batch itself
             (batch,) = source
         else:
