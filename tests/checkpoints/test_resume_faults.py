@@ -137,8 +137,8 @@ def test_a_full_disk_warns_once_and_training_goes_on(folder, expected, monkeypat
 @pytest.mark.parametrize(
     "part",
     [
-        "callbacks.Companions",
-        "callbacks.Companions.look",
+        "callback_state.CallbackState",
+        "callback_state.CallbackState.note_changes",
         "variables.difference",
         "variables.restore",
         "position.Position.restore",

@@ -1,8 +1,10 @@
 """The heartbeat in real Keras runs, on JAX and on TensorFlow."""
 
+import contextlib
 import itertools
 import json
 import math
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,21 +14,23 @@ import pytest
 from models import X, Y, small_model, trained
 from support import SUREFIT, capture, run, surefit_on
 
+from surefit.loop.call import Call
+from surefit.loop.chain import chain
 from surefit.protocol.journal import Journal
+from surefit.protocol.settings import Settings
 from surefit.runtime import session
 from surefit.runtime.heartbeat import Heartbeat
 from surefit.watchdog.processes import Usage
-from surefit.watchdog.pulse import SharedPulse
 from surefit.watchdog.stall_detector import StallDetector
 from surefit.watchdog.threads import other_threads_stacks
+
+pytestmark = pytest.mark.backends("jax", "tensorflow")
 
 FAULTS = """
 import ctypes, os, sys, time
 if os.environ["KERAS_BACKEND"] == "jax":
     sys.modules["tensorflow"] = None
 import keras, numpy as np
-
-pytestmark = pytest.mark.backends('jax', 'tensorflow')
 
 def batches():
     for step in range(99):
@@ -86,23 +90,32 @@ def test_a_notebook_gets_the_stall_report():
     assert "test_heartbeat.py" in report["stalls"][0]["stacks"]
 
 
+@contextlib.contextmanager
+def beating():
+    """A heartbeat alone in the chain, as under a launcher, and the pulse that it keeps."""
+    journal = Journal(None, [])
+    heartbeat = Heartbeat(Settings(events_file=os.devnull), journal)
+    with chain([heartbeat], journal):
+        yield heartbeat._shared
+
+
 def test_the_phases_and_steps_of_a_fit():
-    shared, seen = SharedPulse(), []
+    seen = []
     look = keras.callbacks.LambdaCallback(on_train_begin=lambda *_: seen.append(shared.read().phase))
     look.on_test_begin = look.on_train_begin
-    with Heartbeat(shared, Journal(None, [])).install():
+    with beating() as shared:
         trained(small_model(), epochs=2, validation_data=(X, Y), callbacks=[look])
     assert seen == ["compiling", "compiling", "validating"]
     assert shared.read()[:5] == ("script", False, 12, 2, 3)
 
 
 def test_a_crash_is_placed_at_once_and_each_epoch_awaits_its_first_step():
-    shared, marks, pulses = SharedPulse(), [], []
+    marks, pulses = [], []
     look = keras.callbacks.LambdaCallback(
         on_train_batch_begin=lambda batch, logs: marks.append(shared.last_mark().where()),
         on_epoch_begin=lambda *_: pulses.append(shared.read()),
     )
-    with Heartbeat(shared, Journal(None, [])).install():
+    with beating() as shared:
         trained(small_model(), batch_size=12, epochs=2, callbacks=[look])
         trained(small_model(), batch_size=23, callbacks=[look])
     assert marks == [
@@ -118,13 +131,13 @@ def test_a_crash_is_placed_at_once_and_each_epoch_awaits_its_first_step():
 
 def test_a_busy_host_is_no_stall(monkeypatch):
     """A real fit under the real rules. Only the clock and the CPU's counter are made up."""
-    shared, patience, said, ticks = SharedPulse(), StallDetector(None), [], itertools.count()
+    detector, said, ticks = StallDetector(None), [], itertools.count()
 
     def work(*_):
         with ThreadPoolExecutor() as pool:
             stacks = pool.submit(other_threads_stacks).result()
         for _ in range(150):
-            said.append(patience.observe(1, shared.read(), Usage(cpu_seconds=next(ticks)), lambda: stacks))
+            said.append(detector.observe(1, shared.read(), Usage(cpu_seconds=next(ticks)), lambda: stacks))
 
     class Traced(keras.layers.Layer):
         def call(self, x):
@@ -135,7 +148,7 @@ def test_a_busy_host_is_no_stall(monkeypatch):
     model = small_model(Traced())
     callback = keras.callbacks.LambdaCallback(on_epoch_begin=work, on_epoch_end=work, on_train_end=work)
     said.clear()
-    with Heartbeat(shared, Journal(None, [])).install():
+    with beating() as shared:
         trained(model, epochs=2, callbacks=[callback])
         model.train_on_batch(X[:7], Y[:7])
     assert len(said) >= 6 * 150
@@ -149,18 +162,18 @@ def test_a_step_counts_only_once_its_result_is_ready():
         def is_ready(self):
             return self.ready
 
-    class Listener(keras.callbacks.Callback):
-        def on_predict_batch_end(self, batch, logs):
-            pass
+    result, call = Result(), Call(small_model(), "predict")
+    heartbeat = Heartbeat(Settings(events_file=os.devnull), Journal(None, []))
 
-    shared, result = SharedPulse(), Result()
-    heartbeat = Heartbeat(shared, Journal(None, []))
-    with heartbeat.install(), heartbeat._calling(small_model(), "predict"):
-        keras.callbacks.CallbackList([Listener()]).on_predict_batch_end(0, {"outputs": result})
+    def one_step(call):
+        heartbeat.on_step_end(lambda *_: None, call, 0, {"outputs": result})
         heartbeat._count()
-        assert shared.read().steps == 0
+        assert heartbeat._shared.read().steps == 0
         result.ready = True
-    assert shared.read().steps == 1
+
+    with heartbeat.install():
+        heartbeat.around(one_step, call)
+    assert heartbeat._shared.read().steps == 1
 
 
 @pytest.mark.parametrize("by_hand", [False, True])

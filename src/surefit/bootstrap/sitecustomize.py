@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 import time
+import traceback  # not at the exit, where an import makes Python 3.11 forget to die of a Ctrl-C
 
 _POLL_SECONDS = 0.2
 _STACKS_SIGNAL, _OWN_STACK_SIGNAL = signal.SIGRTMIN + 9, signal.SIGRTMIN + 10
@@ -107,7 +108,7 @@ class _DebugWriter:
             return
         self._has_failed = True
         try:
-            lines = importlib.import_module("traceback").format_exception(type(error), error, error.__traceback__)
+            lines = traceback.format_exception(type(error), error, error.__traceback__)
             self._write("exception.txt", "".join(lines))
         except Exception:  # the launcher then reports without it
             pass

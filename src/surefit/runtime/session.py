@@ -89,7 +89,7 @@ class Session:
             package = (error.name or "").partition(".")[0]
             if package in BACKENDS and not is_installed(package):
                 return missing_backend(package)
-        if self._backend in (None, "tensorflow"):
+        if self._backend in (None, "tensorflow") or not isinstance(error, Exception):
             return None
         from surefit.backends.tensorflow import stray_ops  # it needs Keras, which the script has imported by now
 
