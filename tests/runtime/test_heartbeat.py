@@ -145,10 +145,11 @@ def test_a_busy_host_is_no_stall(monkeypatch):
             return x
 
     monkeypatch.setattr("surefit.watchdog.stall_detector._GAPS", 0)  # so that no pause excuses the next
-    model = small_model(Traced())
     callback = keras.callbacks.LambdaCallback(on_epoch_begin=work, on_epoch_end=work, on_train_end=work)
-    said.clear()
     with beating() as shared:
+        model = small_model(Traced())
+        said.clear()
+        detector = StallDetector(None)
         trained(model, epochs=2, callbacks=[callback])
         model.train_on_batch(X[:7], Y[:7])
     assert len(said) >= 6 * 150
