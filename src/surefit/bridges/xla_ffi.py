@@ -185,7 +185,7 @@ def _answer_metadata_query(frame: Any) -> bool:
     if not extension or extension.contents.type != _METADATA_QUERY:
         return False
     metadata = extension.contents.metadata.contents
-    minor = min(frame.api.contents.api_version.minor, _NEWEST_KNOWN_MINOR)
+    minor = min(frame.api.contents.api_version.minor, _NEWEST_KNOWN_MINOR) if frame.api else 1  # 0.1 asks with no API
     metadata.api_version = _Version(ctypes.sizeof(_Version), None, 0, minor)
     metadata.traits = _MAY_BE_RECORDED_IN_A_CUDA_GRAPH
     return True

@@ -1,7 +1,7 @@
 // Makes a kernel callable by XLA, on XLA's threads and with no Python. bridges/xla_ffi.py does so for GPUs, and
 // bridges/xla_ffi.py describes the words.
 //
-// The structs are the leading fields of those in xla/ffi/api/c_api.h, which are the same in API 0.3 and 0.4.
+// The structs are the leading fields of those in xla/ffi/api/c_api.h, which are the same in API 0.1 to 0.4.
 
 namespace xla {
 
@@ -65,7 +65,7 @@ struct IntraOpPool : Pool {
 
 inline void* handle(const CallFrame* frame, bool (*kernel)(const long*, const Pool*)) {
   if (frame->extension && frame->extension->type == METADATA_QUERY) {
-    const int minor = least(frame->api->version.minor, NEWEST_KNOWN_MINOR);
+    const int minor = frame->api ? least(frame->api->version.minor, NEWEST_KNOWN_MINOR) : 1;  // 0.1 asks with no API
     frame->extension->metadata->version = {sizeof(Version), nullptr, 0, minor};
     frame->extension->metadata->traits = 0;
     return nullptr;
