@@ -201,3 +201,10 @@ def test_the_warm_up_runs_at_the_scripts_import_and_only_once(script, tmp_path):
     path = script("import importlib; print('start', flush=True); import colorsys; importlib.reload(colorsys)")
     result = capture([sys.executable, path], env={"PYTHONPATH": bootstrap, "SUREFIT_SETTINGS": settings.to_json()})
     assert result.stdout.split() == ["start", "warm"], result.stderr
+
+
+def test_a_jax_that_computes_wrongly_with_cached_programs_gets_no_cache(monkeypatch):
+    monkeypatch.setattr(jax, "__version__", "0.5.3")
+    with surefit_on(1) as report:
+        assert not jax.config.jax_compilation_cache_dir
+    assert report.codes == ["jax-too-old-for-cache"]

@@ -7,14 +7,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from packaging.version import Version
+
 from surefit.cache import JAX, TENSORFLOW, Cache, cache_folder
 from surefit.cache.entries import name_of, processor_kind
 from surefit.cache.folders import unusable
 from surefit.cache.lent import lent
 from surefit.compat import framework_caches, hooks
 from surefit.compat.hooks import Function
+from surefit.findings import finding
 from surefit.protocol.journal import Journal
 
+_OLDEST_JAX = (0, 6, 2)  # 0.5.3 computes wrongly with cached programs, and nothing between the two has been tried
 _JAX_LEAST_SECONDS = "jax_persistent_cache_min_compile_time_secs"
 _TF_FLAG = "--tf_xla_persistent_cache_directory"
 _TF_SWITCHES = ("XLA_FLAGS", "TF_XLA_FLAGS", "TF_DETERMINISTIC_OPS", "NVIDIA_TF32_OVERRIDE")
@@ -35,6 +39,10 @@ class _JaxStore:
 
 def for_jax(jax: ModuleType, journal: Journal) -> contextlib.ExitStack | None:
     if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
+        return None
+    if Version(jax.__version__).release < _OLDEST_JAX:
+        seen, did = f"this is JAX {jax.__version__}", "compiling anew in each run"
+        journal.add(finding("jax-too-old-for-cache", "JAX's programs aren't cached", seen=seen, did=did))
         return None
     cache = cache_folder(JAX)
     folder, store = cache / f"xla-{jax.__version__}", _JaxStore(Cache(cache, journal))
