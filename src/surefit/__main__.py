@@ -1,8 +1,10 @@
+"""The `surefit` command."""
+
 import gc
 
 
 def main() -> None:
-    """The collector is kept away from the imports and from the exit, where it would only delay each run."""
+    """Runs the command, with the collector kept from the imports and the exit, where it would only delay."""
     gc.set_threshold(100_000)
     from surefit import cli
 

@@ -11,7 +11,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from support import SUREFIT, capture, run, surefit_on
 
 from surefit.cache import DOCTOR, JAX, TENSORFLOW, Cache, cache_folder, folders
-from surefit.cache.lent import lent
+from surefit.cache.folders import checked_for_framework
 from surefit.doctor.builds.build import Build, Fatbins
 from surefit.doctor.machine import Driver, Gpu
 from surefit.doctor.snapshot import Snapshot
@@ -67,11 +67,11 @@ def test_a_cache_is_private_and_one_that_others_can_write_is_not_used(root):
 
 def test_a_frameworks_own_file_goes_once_it_is_damaged():
     cache = cache_folder(TENSORFLOW)
-    with lent(cache, folder := cache / "one", "*.pb"):
+    with checked_for_framework(cache, folder := cache / "one", "*.pb"):
         for name in ("sound.pb", "damaged.pb"):
             (folder / name).write_bytes(b"program")
     (folder / "damaged.pb").write_bytes(b"prOgram")
-    with lent(cache, folder, "*.pb"):
+    with checked_for_framework(cache, folder, "*.pb"):
         assert [path.name for path in folder.glob("*.pb")] == ["sound.pb"]
 
 

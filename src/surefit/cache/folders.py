@@ -1,7 +1,12 @@
 """The folder of each cache: where it is, whose it is, and how large it may grow."""
 
 import contextlib
+import errno
 import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +14,7 @@ import platformdirs
 
 from surefit.findings import Finding, finding
 
+_LEAST_FREE_BYTES = 1 << 30
 DRIVER, JAX, TENSORFLOW, KERNELS, DOCTOR = "driver-v1", "jax-v1", "tensorflow-v1", "kernels-v1", "doctor-v1"
 
 
@@ -65,3 +71,39 @@ def trim(folder: Path) -> None:
     for path in sorted(found, key=lambda path: found[path].st_mtime, reverse=True):
         if (room := room - found[path].st_size) < 0:
             path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def checked_for_framework(cache: Path, folder: Path, pattern: str) -> Iterator[None]:
+    """Checks `folder`, within `cache`, for a framework, which takes a damaged file or a full disk for a fatal error.
+
+    `pattern` matches the files that it has finished.
+    """
+    make_private(cache)
+    folder.mkdir(parents=True, exist_ok=True)
+    if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+        raise OSError(errno.ENOSPC, "under 1 GiB is free there")
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:  # a read-only mount, or a quota
+        probe.write(b"?")
+    trim(cache)
+    _update_checksums(folder, pattern, verify=True)
+    yield
+    with contextlib.suppress(OSError):  # the next run writes their checksums
+        _update_checksums(folder, pattern, verify=False)
+        trim(cache)
+
+
+def _update_checksums(folder: Path, pattern: str, verify: bool) -> None:
+    """Puts a checksum beside each new file. With `verify`, it removes the files that no longer have theirs."""
+    for path in folder.glob(pattern):
+        stored = path.with_name(f"{path.name}.crc")
+        with contextlib.suppress(FileNotFoundError):  # another run has removed it
+            if not stored.exists():
+                stored.write_text(_checksum(path), encoding="ascii")
+            elif verify and stored.read_bytes() != _checksum(path).encode():
+                path.unlink()
+                stored.unlink()
+
+
+def _checksum(path: Path) -> str:
+    return f"{zlib.crc32(path.read_bytes()):08x}"

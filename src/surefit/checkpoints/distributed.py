@@ -20,6 +20,8 @@ _PROBE = "surefit.probe-"
 
 
 class DistributedCheckpoints:
+    """Has all of a job's processes read the checkpoint that rank 0 chooses."""
+
     def __init__(
         self, member: Member, key_values: Callable[[], KeyValueStore], store: CheckpointStore, journal: Journal
     ) -> None:

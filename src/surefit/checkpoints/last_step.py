@@ -16,6 +16,8 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class LastStep:
+    """Finds the step before which all processes stop, in one fit."""
+
     def __init__(self, job: DistributedCheckpoints, termination: Termination, fit: int) -> None:
         self._job = job
         self._termination = termination

@@ -1,4 +1,4 @@
-"""On TensorFlow, variables come into being when the first step is traced, and a resume needs them before that."""
+"""Traces a step on TensorFlow without taking it. That makes the variables, which a resume needs first."""
 
 import re
 from typing import Any

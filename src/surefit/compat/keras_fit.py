@@ -21,7 +21,7 @@ OPEN_TORCH_PASS = Target("keras.src.backend.torch.trainer:TorchEpochIterator", "
 READ_BATCH = Target(_PY_DATASET_ADAPTER, "_standardize_batch", "self batch")
 PY_DATASET_AS_DATASET = Target(_PY_DATASET_ADAPTER, "get_tf_dataset", "self")
 RETURN_STATE = first_found(Target("keras:Model", "state_sync", "self"), Target("keras:Model", "jax_state_sync", "self"))
-"""On JAX, it puts the values that the steps pass on back into the model's variables."""
+"""The method that, on JAX, puts the values that the steps pass on back into the model's variables."""
 COMPILATION = attributes("keras:Model", "_compile_config")
 _ARRAY_ADAPTER = Target("keras.src.trainers.data_adapters.array_data_adapter", "ArrayDataAdapter")
 _STACKS_STEPS = Target(f"{_ARRAY_ADAPTER.owner}:{_ARRAY_ADAPTER.name}", "get_jax_iterator", "self super_batch")

@@ -9,7 +9,7 @@ from surefit.compat.keras_common import is_stock_step_function
 EPOCH_ITERATOR = "keras.src.trainers.epoch_iterator:EpochIterator"
 
 ENUMERATE_STEPS = Target(EPOCH_ITERATOR, "_enumerate_iterator", "self")
-"""It yields a tuple for each step, which begins with the step's number and ends with what to read from."""
+"""The generator of an epoch's steps. Each tuple begins with the step's number, and ends with what to read from."""
 STEP_COUNTERS = attributes(EPOCH_ITERATOR, "_num_batches _steps_seen _epoch_iterator")
 SYMBOLIC_BUILD = Target("keras:Model", "_symbolic_build", "self iterator data_batch")
 

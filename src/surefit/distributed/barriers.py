@@ -14,13 +14,15 @@ _GONE = b"gone"
 
 
 class PeerLeftError(Exception):
+    """A process has ended its script, and will never come to a barrier."""
+
     def __init__(self, rank: int) -> None:
         super().__init__(f"rank {rank} {LEFT_THE_JOB}")
         self.rank = rank
 
 
 def leave(store: KeyValueStore, member: Member) -> None:
-    """Nobody waits for this process from here on."""
+    """Tells the others not to wait for this process any more."""
     with contextlib.suppress(RuntimeError):  # the job's store has gone before it
         store.set(f"left/{member.rank}", b"1")
 
@@ -62,7 +64,7 @@ def _take(store: KeyValueStore, key: str, sender: int) -> bytes | None:
 
 
 def have_all_failed(store: KeyValueStore, member: Member, key: str) -> bool:
-    """Only then can they try another way. One that hasn't failed is waiting for this one in a collective."""
+    """Whether all have failed here, and so can try another way. One that hasn't is waiting in a collective."""
     store.set(f"failed/{key}/{member.rank}", b"1")
     deadline = time.monotonic() + SECONDS_TO_FAIL_ALIKE
 

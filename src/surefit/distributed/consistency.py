@@ -6,10 +6,12 @@ A backend asks `shares` before each step, and shows `note_batch` each batch. doc
 import atexit
 import contextlib
 import functools
+import json
 import platform
 import sys
 import threading
 import weakref
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,10 +21,10 @@ import numpy as np
 
 from surefit.compat import hooks, keras_common, keras_output
 from surefit.compat.hooks import Function
-from surefit.distributed import draws, output, sketches
+from surefit.distributed import output, sketches
 from surefit.distributed.barriers import PeerLeftError, gather_and_decide, have_all_failed, leave
 from surefit.distributed.sketches import Sample, Sketch
-from surefit.distributed.store import store_of
+from surefit.distributed.store import KeyValueStore, store_of
 from surefit.distributed.verdicts import ROUNDING, TOPICS, RankReport, Terms, Verdict, judge
 from surefit.findings import describe_error, finding
 from surefit.loop.batch_callbacks import batch_callbacks
@@ -30,8 +32,9 @@ from surefit.loop.call import Call, current_call
 from surefit.loop.feature import Feature, Proceed
 from surefit.protocol.job import Member
 from surefit.protocol.journal import Journal
-from surefit.state import identity
+from surefit.state import identity, randomness
 
+_OF_THREADS_TOO = ("python", "numpy")
 STEPS_BETWEEN_CHECKS = 50
 _FIRST_CALLS, _CALLS_BETWEEN_CHECKS = 8, 32  # a model's weights, which take longer to read than a small call takes
 _DRIFT = 1e-3
@@ -235,13 +238,13 @@ class ConsistencyCheck(Feature):
     def _compare_and_draw_alike(self, note: RankReport, drift: float = _DRIFT) -> Verdict:
         """Compares, and gives all rank 0's random state. It is for the comparisons that follow the script's code."""
         states = (
-            draws.states(any(one.is_fed_by_threads for one in self._calls.values()))
+            _random_states(any(one.is_fed_by_threads for one in self._calls.values()))
             if self.member.backend == "torch"
             else ""
         )
-        verdict = self._compare(note._replace(draws=draws.checksum(states)), drift)
+        verdict = self._compare(note._replace(draws=zlib.crc32(states.encode())), drift)
         if verdict.draws_differ:
-            draws.take_rank_0s(self.store(), self.member, f"draws/{self._barriers}", states)
+            _take_rank_0s_states(self.store(), self.member, f"draws/{self._barriers}", states)
         return verdict
 
     def _compare(self, note: RankReport, drift: float = _DRIFT) -> Verdict:
@@ -317,3 +320,22 @@ def _values_in(model: Any) -> list[Any]:
 def _of_weights(arrays: Iterable[Any]) -> dict[str, Sketch]:
     samples = [Sample(array) for array in arrays]
     return {f"variable {position}": sample.sketch() for position, sample in enumerate(samples, 1)}
+
+
+def _random_states(has_threads: bool) -> str:
+    """The global generators' states, without those from which the input's threads may be drawing.
+
+    On torch, dropout and a script's own step draw from them, and whatever one process does alone moves them on, even a
+    `predict`. On JAX a step's seeds are among the weights.
+    """
+    saved = {name: state for name, state in randomness.save().items() if not (has_threads and name in _OF_THREADS_TOO)}
+    return json.dumps(saved, default=lambda array: {"$hex": array.tobytes().hex(), "dtype": str(array.dtype)})
+
+
+def _take_rank_0s_states(store: KeyValueStore, member: Member, key: str, states: str) -> None:
+    def as_array(fields: dict[str, Any]) -> Any:
+        return np.frombuffer(bytearray.fromhex(fields["$hex"]), fields["dtype"]) if "$hex" in fields else fields
+
+    leaders = gather_and_decide(store, member, key, None, lambda _: states)
+    if not member.leads:
+        randomness.restore(json.loads(leaders, object_hook=as_array))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from surefit.compat import entropy, hooks
+from surefit.compat import hooks, start_up
 from surefit.compat.hooks import Function
 
 Seeder = Callable[[ModuleType], contextlib.ExitStack | None]
@@ -57,7 +57,7 @@ def seeders(seed: int) -> dict[str, Seeder]:
 
     def seed_numpy(random: ModuleType) -> contextlib.ExitStack:
         random.seed(source.bits(32, "numpy"))
-        return hooks.install({entropy.NUMPY: hook_numpy})
+        return hooks.install({start_up.NUMPY_ENTROPY: hook_numpy})
 
     def seed_torch(torch: ModuleType) -> None:
         torch.manual_seed(source.bits(63, "torch"))
@@ -71,6 +71,6 @@ def seeders(seed: int) -> dict[str, Seeder]:
 
     def seed_tensorflow(tf: ModuleType) -> contextlib.ExitStack:
         """Seeds the unseeded operations. A global seed would also change what those with their own seed draw."""
-        return hooks.install({entropy.TENSORFLOW: hook_tensorflow})
+        return hooks.install({start_up.TENSORFLOW_SEEDS: hook_tensorflow})
 
     return {"random": seed_python, "numpy.random": seed_numpy, "torch": seed_torch, "tensorflow": seed_tensorflow}

@@ -11,9 +11,8 @@ from packaging.version import Version
 
 from surefit.cache import JAX, TENSORFLOW, Cache, cache_folder
 from surefit.cache.entries import name_of, processor_kind
-from surefit.cache.folders import unusable
-from surefit.cache.lent import lent
-from surefit.compat import framework_caches, hooks
+from surefit.cache.folders import checked_for_framework, unusable
+from surefit.compat import hooks, start_up
 from surefit.compat.hooks import Function
 from surefit.findings import finding
 from surefit.protocol.journal import Journal
@@ -60,11 +59,11 @@ def for_jax(jax: ModuleType, journal: Journal) -> contextlib.ExitStack | None:
 
     with contextlib.ExitStack() as undo:
         try:
-            undo.enter_context(lent(cache, folder / framework_caches.JAX_AUTOTUNING_FOLDER, "*.textproto"))
+            undo.enter_context(checked_for_framework(cache, folder / start_up.JAX_AUTOTUNING_FOLDER, "*.textproto"))
         except OSError as error:
             journal.add(unusable(cache, error))
             return None
-        undo.enter_context(hooks.install({framework_caches.JAX_CACHE: hook}))
+        undo.enter_context(hooks.install({start_up.JAX_CACHE: hook}))
         undo.enter_context(_jax_option(jax, "jax_compilation_cache_dir", str(folder)))
         if _JAX_LEAST_SECONDS.upper() not in os.environ:  # a start is made of many small compiles
             undo.enter_context(small_ones_too).enter_context(_jax_option(jax, _JAX_LEAST_SECONDS, 0.0))
@@ -93,9 +92,9 @@ def for_tensorflow(tf: ModuleType, gpu_kind: str, journal: Journal) -> contextli
             switches = [os.environ.get(name, "") for name in _TF_SWITCHES]
             key = [tf.__version__, tf.__file__ or "", processor_kind(), gpu_kind, *switches]
             cache = cache_folder(TENSORFLOW)
-            folder = cache / name_of([*key, str(framework_caches.is_deterministic())])[:16]
+            folder = cache / name_of([*key, str(start_up.is_deterministic())])[:16]
             try:
-                undo.enter_context(lent(cache, folder, "*.pb"))
+                undo.enter_context(checked_for_framework(cache, folder, "*.pb"))
             except OSError as error:
                 journal.add(unusable(cache, error))
                 return original(*arguments, **keywords)
@@ -104,13 +103,13 @@ def for_tensorflow(tf: ModuleType, gpu_kind: str, journal: Journal) -> contextli
 
         return list_devices
 
-    undo.enter_context(hooks.install({framework_caches.TENSORFLOW_LISTS_DEVICES: hook}))
+    undo.enter_context(hooks.install({start_up.TENSORFLOW_LISTS_DEVICES: hook}))
     return undo
 
 
 @contextlib.contextmanager
 def _flag_added(folder: Path) -> Iterator[None]:
-    """Only for a moment, so that the script's subprocesses don't inherit it."""
+    """Names `folder` in TF_XLA_FLAGS only for a moment, so that the script's subprocesses don't inherit it."""
     before = os.environ.get("TF_XLA_FLAGS")
     quoted = str(folder).replace("\\", "\\\\").replace('"', '\\"')
     if before is None or before.lstrip().startswith("--") or not before.strip():  # otherwise it names a file of flags

@@ -6,7 +6,7 @@ from typing import Any
 
 from surefit.compat import hooks
 from surefit.compat.hooks import Function
-from surefit.compat.tensorflow_context import DEFAULT_DEVICES, DEVICES_LISTED
+from surefit.compat.start_up import DEFAULT_DEVICES, DEVICES_LISTED
 from surefit.findings import finding
 from surefit.protocol.journal import Journal
 

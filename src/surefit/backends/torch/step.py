@@ -5,15 +5,16 @@ from typing import Any
 
 import keras
 import torch
+from torch import Tensor
 
 from surefit.backends.splitting_findings import warn_of_overflows
-from surefit.backends.torch.batch_broadcast import BatchBroadcaster
 from surefit.backends.torch.parallel.calls import run_with
 from surefit.backends.torch.parallel.group import Group
 from surefit.backends.torch.parallel.splitting import Splitter
 from surefit.compat import keras_torch
 from surefit.compat.hooks import Function
 from surefit.distributed.consistency import ConsistencyCheck
+from surefit.distributed.sketches import Sample
 from surefit.distributed.store import own_address, torch_store
 from surefit.findings import finding
 from surefit.protocol.job import Member
@@ -23,6 +24,42 @@ from surefit.protocol.journal import Journal
 @functools.cache
 def group_of(member: Member) -> Group:
     return Group.connect(torch_store(member), member, keras_torch.default_device(), own_address(member))
+
+
+class BatchBroadcaster:
+    """Gives every process rank 0's batches, where threads make them and they come out differently.
+
+    Threads that draw from one random generator take its numbers in any order, so no seed makes two processes agree.
+    Two runs on one device differ in the same way, and rank 0's batches are as good as either's.
+    """
+
+    def __init__(self, model_name: str, group: Group, journal: Journal) -> None:
+        self._model_name, self._group, self._journal = model_name, group, journal
+        self._have_differed = False
+
+    def __call__(self, batch: Any) -> Any:
+        group, leaves = self._group, keras.tree.flatten(batch)
+        own = [leaf for leaf in leaves if _is_dense(leaf)]
+        if not self._have_differed:
+            if group.agrees_on([Sample(tensor).sketch() for tensor in own]):
+                return batch
+            if not group.agrees_on([(tensor.dtype, tensor.ndim) for tensor in own]):
+                return batch  # no race explains that, and the consistency check stops the job
+            self._have_differed = True
+            summary = f"the processes make different batches for {self._model_name}"
+            seen, did = "the input pipeline runs in threads", "sending rank 0's batches to all"
+            self._journal.add(finding("batches-from-rank-0", summary, seen=seen, did=did))
+        shapes = [torch.tensor(tensor.shape, dtype=torch.int64) for tensor in own]
+        group.broadcast(shapes)
+        if group.rank:
+            own = [tensor.new_empty(shape.tolist()) for tensor, shape in zip(own, shapes, strict=True)]
+        group.broadcast(own)
+        copies = iter(own)
+        return keras.tree.pack_sequence_as(batch, [next(copies) if _is_dense(leaf) else leaf for leaf in leaves])
+
+
+def _is_dense(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.layout == torch.strided
 
 
 class SharedStep:

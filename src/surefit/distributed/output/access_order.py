@@ -17,20 +17,21 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
-from surefit.distributed.store import KeyValueStore
+from surefit.distributed.store import KeyValueStore, wait_until
 from surefit.loop.tracebacks import is_own_frame
 
 PATIENCE_SECONDS = 60.0
 """How long to wait for a process that is in the script's own code, where it may be waiting for this one."""
 _SECONDS_BETWEEN_MARKS = 0.25
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 _NOTES_BEFORE_TIDYING = 16
-_MOMENTS_BETWEEN_MEETINGS = 1 << 40
+_MOMENTS_BETWEEN_BARRIERS = 1 << 40
 
 Note = dict[str, Any]
 
 
 class Turn(NamedTuple):
+    """One save or load, as all processes that make it know it."""
+
     moment: int
     site: str
     number: int
@@ -55,6 +56,8 @@ class OverdueError(Exception):
 
 
 class FileAccessOrder:
+    """Publishes how far this process has got with its saves and loads, and waits for the others."""
+
     def __init__(self, store: Callable[[], KeyValueStore], rank: int, size: int) -> None:
         self._store = store
         self._rank = rank
@@ -72,7 +75,7 @@ class FileAccessOrder:
         self._thread.start()
 
     def close(self) -> None:
-        """Nobody waits for this process from here on."""
+        """Tells the others not to wait for this process any more."""
         if os.getpid() != self._process or self._has_closed.is_set():
             return
         self._has_closed.set()
@@ -81,14 +84,14 @@ class FileAccessOrder:
             self._post_mark()
 
     def tick(self) -> None:
-        """A new moment begins, before something that all processes do together."""
+        """Begins a new moment, before something that all processes do together."""
         if not self.is_taken:
             self._moment += 1
 
-    def align(self, meeting: int) -> None:
-        """The same, before a meeting of all. It undoes the lead of a process that has made a call alone."""
+    def align(self, barrier: int) -> None:
+        """Begins a new moment before a barrier. It undoes the lead of a process that has made a call alone."""
         if not self.is_taken:
-            self._moment = meeting * _MOMENTS_BETWEEN_MEETINGS
+            self._moment = barrier * _MOMENTS_BETWEEN_BARRIERS
 
     @property
     def is_taken(self) -> bool:
@@ -97,7 +100,7 @@ class FileAccessOrder:
 
     @contextlib.contextmanager
     def take(self, topic: str = "") -> Iterator[Turn]:
-        """Turns on different topics never match."""
+        """Holds this process's next turn. Turns on different topics never match."""
         with self._one_at_a_time:
             moment, site = self._moment, _site(sys._getframe(), topic)
             done = self._mark.done if self._mark.moment == moment else {}
@@ -111,7 +114,7 @@ class FileAccessOrder:
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
-        """Around reading or writing, for which the others wait as long as it takes."""
+        """Marks reading or writing, for which the others wait as long as it takes."""
         self._mark = self._mark._replace(is_busy=True)
         try:
             yield
@@ -142,21 +145,25 @@ class FileAccessOrder:
         """Raises `OverdueError` if one of the others stays behind `turn`."""
 
         def has_skipped_it(mark: _Mark) -> bool:
-            """It is at a turn that this process has yet to finish, and waits there for this one."""
+            """Whether the other waits for this process at a later turn."""
             return mark.within is not None and not self._mark.is_past(Turn(*mark.within))
 
         for rank in self._others:
             self._wait(rank, turn, or_until=has_skipped_it)
 
     def _wait(self, rank: int, turn: Turn, or_until: Callable[[_Mark], bool]) -> None:
-        pause, idle_since = _SHORTEST_PAUSE, time.monotonic()
-        while not ((mark := self._mark_of(rank)).is_past(turn) or or_until(mark)):
-            if mark.is_busy:
-                idle_since = time.monotonic()
+        idle_since = time.monotonic()
+
+        def has_come() -> bool:
+            nonlocal idle_since
+            if (mark := self._mark_of(rank)).is_past(turn) or or_until(mark):
+                return True
+            idle_since = time.monotonic() if mark.is_busy else idle_since
             if time.monotonic() - idle_since > PATIENCE_SECONDS:
                 raise OverdueError(f"rank {rank} didn't get that far in {PATIENCE_SECONDS:g} s")
-            time.sleep(pause)
-            pause = min(1.5 * pause, _LONGEST_PAUSE)
+            return False
+
+        wait_until(has_come)
 
     def _mark_of(self, rank: int) -> _Mark:
         posted = self._store().get(f"output/mark/{rank}")
@@ -184,7 +191,7 @@ def _note_key(rank: int, turn: Turn) -> str:
 
 
 def _site(frame: FrameType | None, topic: str) -> str:
-    """Without the files' folders and Python's own lines, which may differ between hosts."""
+    """A digest of the lines that led here, without folders and Python's own lines, which differ between hosts."""
     lines = [topic]
     while frame:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -15,7 +15,6 @@ from packaging.utils import canonicalize_name
 
 from surefit.doctor.builds.read import installed_builds
 from surefit.doctor.checks import Checks
-from surefit.doctor.software.backend import keras_backend
 from surefit.doctor.software.facts import (
     RECORDED_VARIABLES,
     Library,
@@ -28,6 +27,7 @@ from surefit.doctor.software.facts import (
 from surefit.doctor.software.libraries import LibraryFinder
 from surefit.doctor.software.surroundings import SearchContext, inspect_interpreter
 from surefit.doctor.software.toolchain import USES_XLA, ToolchainFinder
+from surefit.protocol.backends import expected_backend
 
 Fact = TypeVar("Fact")
 
@@ -137,3 +137,9 @@ def _wheel_files(installed: Mapping[str, Distribution]) -> dict[Path, str]:
             if path.is_file() and path.stat().st_size == int(size):
                 owners[path] = name
     return owners
+
+
+def keras_backend(around: SearchContext, software: Software) -> str | None:
+    if release(software.version("keras")) < (3,):  # then it is `tf.keras`, which has no choice
+        return "tensorflow" if software.version("tensorflow") else around.environment.get("KERAS_BACKEND") or None
+    return expected_backend(around.environment, software.version, around.has)
