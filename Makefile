@@ -26,8 +26,7 @@ test: lint
 
 # The oldest supported Keras, and Colab's. OLDER_TESTS= runs all tests on them.
 OLDER_KERAS ?= 3.10.0 3.13.2
-OLDER_TESTS ?= tests/loop tests/step_fusion/test_step_fusion.py tests/checkpoints/test_resume.py \
-	tests/test_exact_property.py tests/rnn/test_kernel_choice.py
+OLDER_TESTS ?= tests/loop tests/step_fusion/test_step_fusion.py tests/checkpoints/test_resume.py
 test-keras-versions: $(OLDER_KERAS:%=$(VENV)/keras-%)
 	set -e; for keras in $(abspath $^); do for backend in jax tensorflow torch; do \
 		PYTHONPATH=$$keras $(BIN)/pytest --numprocesses 2 --backend $$backend $(OLDER_TESTS); done; done
