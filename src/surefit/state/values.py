@@ -44,12 +44,15 @@ _FILLED_IN = (
     *(types.SimpleNamespace, keras.callbacks.Callback, keras.utils.PyDataset, keras.random.SeedGenerator),
     keras.optimizers.schedules.LearningRateSchedule,
 )
+_FRAMEWORKS = {"keras", "jax", "jaxlib", "tensorflow", "torch", "numpy"}
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 @functools.cache
 def is_scripts_own(module_name: object) -> bool:
     if not isinstance(module_name, str):  # as on a built-in type whose instances each have a module
+        return False
+    if module_name.partition(".")[0] in _FRAMEWORKS:  # wherever they are installed
         return False
     file = getattr(sys.modules.get(module_name), "__file__", None)
     if module_name == "__main__" or file is None:
