@@ -1,6 +1,7 @@
 """Checkpoints that are damaged, foreign or unwritable, and processes that really die."""
 
 import errno
+import importlib
 import json
 import os
 import random
@@ -32,6 +33,7 @@ from support import ROOT, assert_same, run
 from surefit.checkpoints import archive, termination
 from surefit.findings import RefusalError
 from surefit.protocol import checkpoints
+from surefit.state import values
 
 
 @pytest.fixture(scope="module")
@@ -240,3 +242,13 @@ def test_a_run_that_is_terminated_and_killed_ends_as_an_uninterrupted_one(tmp_pa
     assert [found.code for found in journal.findings] == ["resumed-from-checkpoint"]
     assert_same(actual, uninterrupted(lambda stop: train()))
     assert not (folder / "surefit.partial").exists()
+
+
+def test_a_library_outside_site_packages_is_not_searched_as_the_scripts_own(tmp_path, monkeypatch):
+    for name in ("a_library", "a_project"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").touch()
+    (tmp_path / "a_library-1.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    names = [importlib.import_module(name).__name__ for name in ("a_library", "a_project", "surefit.findings")]
+    assert list(map(values.is_scripts_own, names)) == [False, True, False]

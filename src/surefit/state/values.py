@@ -44,7 +44,7 @@ _FILLED_IN = (
     *(types.SimpleNamespace, keras.callbacks.Callback, keras.utils.PyDataset, keras.random.SeedGenerator),
     keras.optimizers.schedules.LearningRateSchedule,
 )
-_FRAMEWORKS = {"keras", "jax", "jaxlib", "tensorflow", "torch", "numpy"}
+_ALWAYS_LIBRARIES = {"surefit", "keras", "jax", "jaxlib", "tensorflow", "torch", "numpy"}
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -52,12 +52,19 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 def is_scripts_own(module_name: object) -> bool:
     if not isinstance(module_name, str):  # as on a built-in type whose instances each have a module
         return False
-    if module_name.partition(".")[0] in _FRAMEWORKS:  # wherever they are installed
+    if _is_installed(module_name.partition(".")[0]):
         return False
     file = getattr(sys.modules.get(module_name), "__file__", None)
     if module_name == "__main__" or file is None:
         return module_name.partition(".")[0] not in sys.stdlib_module_names
     return not file.startswith(_LIBRARIES) and "site-packages" not in file
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    """Whether `package` is a library wherever it lies, as one is that pip has put into a `--target` folder."""
+    folders = getattr(sys.modules.get(package), "__path__", ())
+    return package in _ALWAYS_LIBRARIES or any(any(Path(one).parent.glob(f"{package}-*.dist-info")) for one in folders)
 
 
 def is_variable(value: Any) -> bool:
