@@ -4,6 +4,7 @@ import contextlib
 import random
 import signal
 
+import jax  # noqa: F401  Importing it draws from `np.random`, and an older Keras on torch would do that within a fit.
 import keras
 import numpy as np
 import pytest
