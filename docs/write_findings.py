@@ -77,7 +77,9 @@ def chapter(topic, heading):
 
 
 ROWS = [
-    f"| `{code}` | {c.severity} | {c.meaning} | {c.fix} |\n" for code, c in CATALOGUE.items() if c.topic not in TOPICS
+    f"| `{code}` | {c.severity} | {c.meaning} | {c.fix} |\n"
+    for code, c in CATALOGUE.items()
+    if c.topic not in TOPICS and not c.retired
 ]
 PAGES = {
     "findings.md": FINDINGS + "".join(ROWS),

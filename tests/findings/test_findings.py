@@ -23,7 +23,8 @@ def test_the_catalogue_holds_exactly_the_codes_in_use():
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
     assert set(re.findall(r'finding\(\s*"([a-z0-9.-]+)"', source)) <= set(CATALOGUE)
     # A cause from public reports is worth describing even where nothing can detect it.
-    assert [code for code, cause in CATALOGUE.items() if not cause.sources and f'"{code}"' not in source] == []
+    unused = {code for code, cause in CATALOGUE.items() if not cause.sources and f'"{code}"' not in source}
+    assert unused == {code for code, cause in CATALOGUE.items() if cause.retired}
 
 
 def test_no_code_has_two_entries():

@@ -26,6 +26,8 @@ class Cause:
     confirm: str = ""
     """How users can tell that this is their cause."""
     sources: Sequence[str] = ()
+    retired: bool = False
+    """Whether only an earlier release gives this finding. It stays here for `explain`, which reads old logs."""
 
     @property
     def headline(self) -> str:
