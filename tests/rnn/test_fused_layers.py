@@ -9,6 +9,7 @@ from functools import partial
 
 import jax
 import keras
+import numpy as np
 import pytest
 from generic_loop import plan_for
 from gpus import RTX_3090
@@ -291,13 +292,16 @@ def keras_finds_cudnn(monkeypatch):
     ids=["backwards", "swapped"],
 )
 @needs_keras(3, 15)
-def test_the_order_of_the_steps_does_not_change_with_a_failure(monkeypatch, gpu_kernels, keras_finds_cudnn, make_layer):
+def test_the_steps_have_one_order_in_and_outside_a_step(monkeypatch, gpu_kernels, keras_finds_cudnn, make_layer):
     model = model_of(make_layer())
+    misordered = model(X)
     with surefit_on(1) as report:
-        fused = model.predict_on_batch(X)
+        direct, fused = model(X), model.predict_on_batch(X)
+        assert_same([direct, model(X)], [fused, fused])
+        assert not np.allclose(misordered, fused, atol=1e-3)
         monkeypatch.setattr(jax_launch.xla_ffi, "custom_call", None)
         assert_same(model.predict_on_batch(X[:5]), fused[:5])
-    assert sorted(report.codes) == ["kernel-step-failed", "stock-lstm-reverses-output"]
+    assert set(report.codes) == {"kernel-step-failed", "stock-lstm-reverses-output"}
 
 
 def test_a_signal_handler_that_raises_as_xla_calls_back_fails_the_step():

@@ -3,6 +3,8 @@
 import inspect
 from typing import Any, NamedTuple
 
+import keras
+
 from surefit.compat import keras_common
 from surefit.compat.hooks import Target
 
@@ -35,6 +37,12 @@ def has_cudnn_path(backend: str, cell: str) -> bool:
     if (backend, cell) == ("jax", "gru") or not (path := Target(f"keras.src.backend.{backend}.rnn", cell)).exists():
         return False
     return "args" not in inspect.signature(path.find()).parameters
+
+
+def finds_cudnn(backend: str) -> bool:
+    """Whether Keras takes this machine for one with cuDNN."""
+    check = Target(f"keras.src.backend.{backend}.rnn", "cudnn_ok").find()
+    return bool(check(keras.activations.tanh, keras.activations.sigmoid, unroll=False, use_bias=True))
 
 
 def dropout_masks(cell: Any, sequences: Any, state: Any) -> DropoutMasks:

@@ -6,6 +6,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from surefit.compat import keras_rnn
 from surefit.findings import describe_error, finding
 from surefit.loop.call import current_call
 from surefit.protocol.journal import Journal, LayerPath
@@ -38,7 +39,6 @@ class _LayerRecord:
     reported: set[LayerPath]
     sizes: tuple[int, int] = _USUAL_SIZES
     has_failed: bool = False
-    is_misordered_by_stock: bool = False
 
 
 class Chooser:
@@ -86,8 +86,9 @@ class Chooser:
         reversing = [route[-1] for route in routes if stock.reverses_output(*route)]
         is_swapped = is_one_call and stock.swaps_directions(*routes[0])
         # Speed must not decide where the two differ, or the outcome would depend on the batch size.
-        misorders = is_swapped or (reversing and not is_one_call) or self.needs_generic_loop(together[0])
-        differs = misorders or any(stock.fails(*route) for route in routes)
+        differs = is_swapped or (reversing and not is_one_call) or any(stock.fails(*route) for route in routes)
+        for layer in together[:1] if is_swapped else () if is_one_call else reversing:
+            self._warn_of_order(scope.name(layer), is_swapped)
         started = time.monotonic()
         if differs or place.platform == "emulator":
             verdict: Verdict | None = self._verdicts.settled(trial, place, ALWAYS)
@@ -102,14 +103,6 @@ class Chooser:
             for layer in together:
                 self._keep_stock(layer, scope, Verdict(None, kernels) if kernels else verdict)
             return None
-        for layer in together if is_swapped else reversing:
-            self._of(layer).is_misordered_by_stock = True
-        if is_swapped:
-            seen = "a Bidirectional whose first layer runs backwards, which stock Keras on a GPU runs forwards"
-            self._warn_of_order(scope.name(together[0]), "read", seen)
-        for layer in () if is_one_call else reversing:
-            seen = "an LSTM that runs backwards and returns sequences, which stock Keras on a GPU sends to cuDNN alone"
-            self._warn_of_order(scope.name(layer), "return", seen)
         return Choice(kernels, "emulated" if place.platform == "emulator" else verdict.remark if verdict else "")
 
     def _trial(
@@ -162,13 +155,31 @@ class Chooser:
         else:  # for a failure, the supply has a finding of its own
             self._report_path(layer, scope, "stock", reason)
 
-    def needs_generic_loop(self, layer: Any) -> bool:
-        """Whether `layer` has had a kernel, so that falling back to cuDNN would change the order of its steps."""
-        return self._of(layer).is_misordered_by_stock
+    def keeps_from_cudnn(self, layer: Any, scope: StepScope | None, has_mask: bool, is_one_call: bool = False) -> bool:
+        """Whether cuDNN would order the steps of `layer` otherwise than a kernel, so that it takes the generic loop.
 
-    def _warn_of_order(self, name: str, verb: str, seen: str) -> None:
-        summary = f"in `model(x)`, or loaded without Surefit, {name} may {verb} its steps in the opposite order"
-        self._journal.add(finding("stock-lstm-reverses-output", summary, seen=seen))
+        That holds in a step and outside one, before a kernel's first use and after its failure: a model has one answer.
+        `is_one_call` asks about both directions of the Bidirectional whose first layer this is.
+        """
+        backend, misorders = self._framework.NAME, stock.swaps_directions if is_one_call else stock.reverses_output
+        if not (misorders(True, backend, layer) and keras_rnn.finds_cudnn(backend)):
+            return False
+        recurrence = coverage.describe(layer, Place("gpu"))
+        if not (isinstance(recurrence, Recurrence) and stock.takes_cudnn(recurrence, backend, layer, has_mask)):
+            return False  # with no kernel for it, it is stock everywhere
+        if not (scope and scope.on_trial):
+            self._warn_of_order(scope.name(layer) if scope else layer.name, is_one_call)
+        return True
+
+    def _warn_of_order(self, name: str, is_swapped: bool) -> None:
+        verb, seen = (
+            ("read", "a Bidirectional whose first layer runs backwards, which stock Keras on a GPU runs forwards")
+            if is_swapped
+            else ("return", "a backward LSTM that returns sequences, which stock Keras on a GPU sends to cuDNN alone")
+        )
+        summary = f"without Surefit, {name} may {verb} its steps in the opposite order"
+        did = "keeping the order of Keras's generic loop, in `model(x)` too"
+        self._journal.add(finding("stock-lstm-reverses-output", summary, seen=seen, did=did))
 
     def note_fused(self, layer: Any, scope: StepScope, choice: Choice) -> None:
         plan = choice.kernels.plan

@@ -137,7 +137,7 @@ class FusedRnnLayers(Feature):
                         keras_rnn.forget_dropout_masks(cut_short.cell)
                     raise
                 failure = error.with_traceback(None)  # its frames hold memory that the stock layer may need
-            if scope and self._chooser.needs_generic_loop(layer):
+            if self._chooser.keeps_from_cudnn(layer, scope, has_mask=_own(mask) is not None):
                 results = keras.layers.RNN.inner_loop(layer, sequences, initial_state, _own(mask), training)
             else:
                 results = original(layer, sequences, initial_state, mask, training)
@@ -223,10 +223,10 @@ class FusedRnnLayers(Feature):
 
     def _no_shortcut_for_fused_pairs(self, original: Function) -> Function:
         def can_attempt(layer: Any, mask: Any, initial_state: Any = None) -> Any:
-            if not self._scope_of(layer.forward_layer):
-                return original(layer, mask, initial_state)
-            pair, is_swapped = _pair.get(), self._chooser.needs_generic_loop(layer.forward_layer)
-            return False if is_swapped or (pair and pair.choice) else original(layer, mask, initial_state)
+            scope, pair = self._scope_of(layer.forward_layer), _pair.get()
+            if (scope and pair and pair.choice) or not original(layer, mask, initial_state):
+                return False
+            return not self._chooser.keeps_from_cudnn(layer.forward_layer, scope, has_mask=False, is_one_call=True)
 
         return can_attempt
 
