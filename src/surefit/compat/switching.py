@@ -5,17 +5,22 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
 from surefit.compat.hooks import MovedError
+from surefit.compat.signal_handlers import forwarding
 from surefit.findings import describe_error, finding
 from surefit.protocol.journal import Journal
 
 
 def turn_on(name: str, install: Callable[[], ExitStack | None], journal: Journal) -> ExitStack:
     """Installs a part that has no place in the chain around Keras's calls. Closing the result undoes it."""
-    try:
-        return install() or ExitStack()
-    except Exception as error:
-        report_off({name: error}, journal)
-        return ExitStack()
+
+    def install_or_report() -> ExitStack | None:
+        try:
+            return install()
+        except Exception as error:
+            report_off({name: error}, journal)
+            return None
+
+    return forwarding(install_or_report) or ExitStack()
 
 
 def report_off(failures: Mapping[str, Exception], journal: Journal) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from surefit.compat import hooks, keras_loop
+from surefit.compat import hooks, keras_loop, signal_handlers
 from surefit.compat.hooks import Function, Hook, Target
 from surefit.compat.switching import report_off
 from surefit.loop.call import PHASES, Call, running
@@ -91,7 +91,7 @@ class _Wrappers:
 
             call = running.call = Call(model, method, arguments, running.call, stock=stock)
             try:
-                return proceed(call)
+                return signal_handlers.forwarding(proceed, call)
             except BaseException as error:  # not in a context manager, which would put the traceback back
                 hide_own_frames(error)
                 raise
@@ -111,6 +111,7 @@ class _Wrappers:
             # Any other event comes from a loop of the script's own, such as that of an overridden `evaluate`.
             if not (call and call.callbacks is callbacks and call.phase == phase and self._is_installed):
                 return original(callbacks, *given, **keywords)
+            signal_handlers.raise_if_pending()
             if begins_an_epoch:
                 call.epoch = int(given[0] if given else keywords["epoch"])
             return proceed(call, *given, **keywords)

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from surefit.backends.tensorflow import visible_devices
+from surefit.compat import signal_handlers
 from surefit.compat.imports import ImportWatcher
 from surefit.compat.switching import turn_on
 from surefit.findings import Finding, finding
@@ -65,6 +66,7 @@ class Session:
             from surefit.distributed import joining
 
             joining.watch_imports(member, self.journal)
+        self._lasting.enter_context(turn_on("forwarding signals' errors", signal_handlers.install, self.journal))
         self._imports.start()
 
     def stop(self) -> None:
