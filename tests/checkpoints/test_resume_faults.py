@@ -183,6 +183,21 @@ def test_a_folder_serves_one_run_at_a_time(tmp_path):
         checkpoints.claim(tmp_path / "new/surefit.lock").__enter__()
 
 
+def test_checkpoints_and_a_folder_of_their_own_are_the_owners_alone(tmp_path, folder):
+    def modes(place):
+        return place.stat().st_mode & 0o777, {path.stat().st_mode & 0o777 for path in place.glob("*surefit*")}
+
+    (project := tmp_path / "project").mkdir()
+    (project / "train.py").touch()
+    (project / "surefit.partial").touch(0o644)
+    for place in (project, folder):
+        place.chmod(0o755)
+    for place, expected in {tmp_path / "new": 0o700, folder: 0o700, project: 0o755}.items():
+        with checkpoints.claim(place):
+            rerun(place, plain_script)
+        assert modes(place) == (expected, {0o600})
+
+
 DYING = """
     import os, random, signal, sys, threading, time
     if __name__ == "__main__":

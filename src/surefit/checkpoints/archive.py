@@ -10,6 +10,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  # it teaches NumPy the names of bfloat16 and the 8-bit floats
 import numpy as np
 
+from surefit.protocol.checkpoints import private
 from surefit.state.values import Tree
 
 FORMAT = 1
@@ -24,7 +25,8 @@ class OtherFormatError(Exception):
 def write(path: Path, partial: Path, content: Tree) -> None:
     """Writes a checkpoint. `path` appears whole or not at all, even if the power fails."""
     try:
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)  # one that a killed run has left would keep its mode
+        with open(partial, "xb", opener=private) as file:
             with zipfile.ZipFile(file, "w") as archive:
                 _fill(archive, content)
             file.flush()

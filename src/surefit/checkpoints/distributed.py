@@ -72,7 +72,7 @@ class DistributedCheckpoints:
             try:
                 for stale in self._store.folder.glob(f"{_PROBE}*"):
                     stale.unlink()
-                probe.touch()
+                probe.touch(0o600)
                 is_written = True
             except OSError as error:
                 self._store.report_failure(error)

@@ -18,6 +18,7 @@ from surefit.distributed.store import store_of
 from surefit.findings import describe_error, finding
 from surefit.loop.call import Call, current_call
 from surefit.loop.feature import Feature, Proceed
+from surefit.protocol.checkpoints import make_folder
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import Settings
 from surefit.rnn.feature import FusedRnnLayers
@@ -39,7 +40,7 @@ class Checkpoints(Feature):
 
     def install(self) -> contextlib.ExitStack:
         if self._script.leads:
-            self._script.store.folder.mkdir(parents=True, exist_ok=True)
+            make_folder(self._script.store.folder)
         replacements = {
             keras_fit.RESET_ITERATOR: self._hook_reset,
             keras_loop.ENUMERATE_STEPS: self._hook_steps,

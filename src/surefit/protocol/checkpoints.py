@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -39,14 +40,30 @@ def progress(folder: Path) -> object:
     return max((entry.serial for entry in entries(folder)), default=0)
 
 
+def make_folder(folder: Path) -> None:
+    """Makes `folder` the owner's alone, as a callback's state may hold a token. One with other files keeps its mode."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if all(_NAME.fullmatch(path.name) or path.name.startswith("surefit.") for path in folder.iterdir()):
+        with contextlib.suppress(OSError):  # it is another user's, or its file system has no modes
+            folder.chmod(folder.stat().st_mode & 0o7700)
+    for entry in entries(folder):  # release 0.1.0 left them readable
+        with contextlib.suppress(OSError):
+            (folder / entry.name).chmod(0o600)
+
+
+def private(path: str, flags: int) -> int:
+    """An `opener` for `open`, which makes a file that only its owner can read."""
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
 @contextlib.contextmanager
 def claim(folder: Path) -> Iterator[None]:
     """Makes `folder` and keeps other runs out of it. The kernel drops the lock when this process ends, in any way."""
     with contextlib.ExitStack() as held:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            make_folder(folder)
             # The file is never removed: a run that had just opened it would lock a file that the next can't see.
-            fcntl.flock(held.enter_context((folder / _LOCK).open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(held.enter_context(open(folder / _LOCK, "a", opener=private)), fcntl.LOCK_EX | fcntl.LOCK_NB)
             tempfile.TemporaryFile(dir=folder).close()
         except BlockingIOError:
             summary, seen = f"another run is using {folder}", f"it holds the lock on {_LOCK}"
