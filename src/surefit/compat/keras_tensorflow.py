@@ -1,14 +1,13 @@
 """Private names that Surefit uses on Keras's TensorFlow backend."""
 
 import copy
-import pkgutil
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from surefit.compat.hooks import Target, attributes
-from surefit.compat.tensorflow_distribute import default_strategy, first_replicas_spec
+from surefit.compat.tensorflow_distribute import first_replicas_spec
 
 _TRAINER = "keras:Model"
 _ARRAY_ADAPTER = "keras.src.trainers.data_adapters.array_data_adapter:ArrayDataAdapter"
@@ -34,10 +33,15 @@ ATTACHMENTS = MASK, _ = "_keras_mask", "_keras_logits"
 """The attributes in which Keras hangs one tensor on another."""
 
 stateless_scope_now = Target("keras.src.backend.common.stateless_scope", "get_stateless_scope", "")
+data_adapter = Target("keras.src.trainers.data_adapters", "get_data_adapter")
+match_input_spec = Target("keras:Layer", "_assert_input_compatibility", "self arg_0")
 _AS_SLICEABLE = Target(_SLICING, "convert_to_sliceable")
 
 PARALLEL_NEEDS = [
     stateless_scope_now,
+    data_adapter,
+    match_input_spec,
+    Target(_TRAINER, "_should_eval", "self epoch validation_freq"),
     *attributes(_ITERATOR, "_distributed_dataset"),
     *attributes("keras:Variable", "_value"),
 ]
@@ -83,5 +87,12 @@ def as_keras_would_feed(array: Any) -> Any:
     return _AS_SLICEABLE(array, target_backend="tensorflow")
 
 
-def new_iterator(**data: Any) -> Any:
-    return pkgutil.resolve_name(_ITERATOR)(distribute_strategy=default_strategy(), **data)
+def will_validate(model: Any, arguments: dict[str, Any]) -> bool:
+    """Whether a fit with these arguments plans an epoch after which it validates."""
+    epochs = range(arguments["initial_epoch"], arguments["epochs"])
+    return any(model._should_eval(epoch, arguments["validation_freq"]) for epoch in epochs)
+
+
+def peeked_batch(iterator: Any) -> Any:
+    """A generator's first batch, which Keras has already read. None for other data."""
+    return next(iter(getattr(iterator.data_adapter, "_first_batches", ())), None)

@@ -1,4 +1,6 @@
-"""Every kind of input, arrays that are never copied whole, and validation data that is checked first."""
+"""Every kind of input, arrays that are copied only where they could change, and validation data checked first."""
+
+import tracemalloc
 
 import h5py
 import keras
@@ -44,21 +46,59 @@ def test_batches_cut_on_the_host_are_keras_own(shuffle):
     assert_exact(work)
 
 
-@pytest.mark.usefixtures("every_array_is_large")
-def test_an_array_is_read_a_batch_at_a_time():
-    reads = []
-
-    class Watched(np.ndarray):
-        def __getitem__(self, index):
-            reads.append(len(rows := np.asarray(self)[index]))
-            return rows
-
-    with surefit_on(2):
-        small_model().predict(X.view(Watched), 10, verbose=0)
-    assert [count for count in reads if count > 1][:3] == [10, 10, 3]
+@pytest.fixture
+def alone(monkeypatch):
+    """As in a script of its own: pytest has a signal handler, and may have threads."""
+    monkeypatch.setattr("surefit.backends.tensorflow.parallel.arrays.runs_in_background", lambda: False)
 
 
-@pytest.mark.usefixtures("every_array_is_large")
+@pytest.fixture
+def no_copy_fits(monkeypatch):
+    monkeypatch.setattr("surefit.backends.tensorflow.parallel.arrays.free_memory", lambda: 0)
+
+
+@pytest.mark.usefixtures("alone")
+def test_an_array_is_copied_only_if_the_scripts_code_runs():
+    x = np.ones((1 << 18, 5), "float32")
+
+    def growth(callback):
+        tracemalloc.start()
+        try:
+            model.evaluate(x, x[:, :2], steps=1, batch_size=4, callbacks=[callback], verbose=0)
+            return tracemalloc.get_traced_memory()[1] / x.nbytes
+        finally:
+            tracemalloc.stop()
+
+    with surefit_on(1):
+        (model := small_model()).evaluate(X, Y, batch_size=4, verbose=0)
+        assert growth(keras.callbacks.EarlyStopping()) < 0.5
+        assert 1 < growth(keras.callbacks.LambdaCallback(on_test_end=lambda logs: None)) < 2
+
+
+def zeroing(x):
+    return keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: x[:, epoch].fill(0))
+
+
+@pytest.mark.usefixtures("every_array_is_large", "alone")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_change_of_an_array_is_seen_where_stock_sees_it(dtype):
+    def work():
+        x = X.astype(dtype)
+        return trained(small_model(), x, epochs=3, validation_split=0.3, callbacks=[zeroing(x)])
+
+    assert_exact(work, devices=1)
+
+
+@pytest.mark.usefixtures("every_array_is_large", "no_copy_fits")
+def test_where_no_copy_fits_only_a_change_stops_the_fit():
+    x = X.copy()
+    assert_exact(lambda: trained(small_model(), x, callbacks=[zeroing(X.copy())]), 1, findings=["arrays-not-copied"])
+    with surefit_on(1) as report, pytest.raises(tf.errors.OpError, match="changed an array"):
+        trained(model := small_model(), x, callbacks=[zeroing(x)])
+    assert (report.codes[-1], int(model.optimizer.iterations)) == ("array-changed-in-call", 0)
+
+
+@pytest.mark.usefixtures("every_array_is_large", "alone")
 def test_an_hdf5_data_set_is_never_read_whole(tmp_path, monkeypatch):
     keras.utils.set_random_seed(0)
     expected = trained(small_model(), X, Y, shuffle=True)
@@ -104,7 +144,6 @@ BAD_VALIDATION = {
     "rows": lambda: (X, Y[:-1]),
     "no targets": lambda: X,
     "unbatched": lambda: tf.data.Dataset.from_tensor_slices((X, Y)),
-    "generator": lambda: ((X[:3, :4], Y[:3]) for _ in range(3)),
 }
 
 
@@ -117,15 +156,62 @@ def test_validation_data_that_cannot_work_fails_before_the_first_epoch(name, bui
     assert int(model.optimizer.iterations) == 0
 
 
-def test_a_validation_generator_that_shares_the_global_random_state_is_named():
-    with surefit_on(1) as report:
-        trained(small_model(), validation_data=((X[:4] + np.random.rand(), Y[:4]) for _ in range(3)))
-    assert report.codes == ["validation-read-early"]
+class Counting(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def call(self, x):
+        self.calls += 1
+        return x + np.random.rand()
 
 
-def test_the_check_takes_nothing_from_a_one_shot_generator():
+def test_the_inputs_of_a_model_with_the_scripts_own_layer_are_checked_without_calling_it():
+    model = small_model(counting := Counting())
+    before = counting.calls
+    with surefit_on(1), pytest.raises(ValueError, match="incompatible"):
+        trained(model, validation_data=(X[:, :4], Y))
+    assert counting.calls == before
+
+
+def test_data_that_a_fit_never_validates_on_is_not_checked():
+    assert_exact(lambda: trained(small_model(), validation_data=(X[:, :4], Y), validation_freq=2), devices=1)
+
+
+class Logged(keras.utils.PyDataset):
+    def __init__(self, log):
+        super().__init__()
+        self.log = log
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        self.log.append(1)
+        return X[:4], Y[:4, :1]
+
+
+@pytest.mark.parametrize("kind", ["generator", "PyDataset", "arrays"])
+def test_the_check_reads_nothing_and_traces_none_of_the_scripts_code(kind):
     def work():
-        batches = ((X[at : at + size], Y[at : at + size]) for at, size in [(0, 4), (4, 4), (8, 9), (17, 2)])
-        return trained(small_model(built=False), validation_data=batches)
+        reads, seen = [], []
+        data = {
+            "generator": (Logged(reads)[0] for _ in range(2)),
+            "PyDataset": Logged(reads),
+            "arrays": (X, Y[:, :1]),
+        }[kind]
+        model = small_model(counting := Counting())
+        watcher = keras.callbacks.LambdaCallback(on_train_begin=lambda logs: seen.extend([len(reads), counting.calls]))
+        return trained(model, X[:10], Y[:10], validation_data=data, callbacks=[watcher]), seen, counting.calls
 
-    assert_exact(work)
+    assert_exact(work, devices=1)
+
+
+def test_under_the_scripts_strategy_a_shuffled_data_set_has_stocks_order():
+    def work():
+        with tf.distribute.MirroredStrategy(["/cpu:0"]).scope():
+            model = small_model()
+        data = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(len(X), seed=1).batch(8, drop_remainder=True)
+        return trained(model, data, None, None)
+
+    assert_exact(work, devices=1)

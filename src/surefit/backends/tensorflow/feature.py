@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from surefit.backends.feature import BackendFeature, Sharing
 from surefit.backends.tensorflow import validation
-from surefit.backends.tensorflow.parallel import arrays, mirrors, splitting
+from surefit.backends.tensorflow.parallel import mirrors, splitting
+from surefit.backends.tensorflow.parallel.arrays import HostArrays
 from surefit.backends.tensorflow.parallel.devices import Placement, Placer
 from surefit.backends.tensorflow.step import SplittingStrategy
 from surefit.backends.tensorflow.step_runner import TensorFlowRunner
@@ -34,7 +35,6 @@ class _PlacedCall:
     is_paused: bool = False
     """Whether code is running that must find the script's real strategy on the model, as a callback must."""
     dataset: Any = None
-    unchecked_validation: tuple[Any, int | None] | None = None
 
 
 class TensorFlowFeature(BackendFeature):
@@ -44,7 +44,7 @@ class TensorFlowFeature(BackendFeature):
 
     def set_up(self) -> None:
         self._parallel = Sharing("data parallelism", self._install_sharing, self)
-        self.sharing = [Sharing("cutting batches on the host", _install_arrays, self), self._parallel]
+        self.sharing = [HostArrays(self._journal, self), self._parallel]
         self._placer = Placer(self._settings, self._journal)
         self._calls: dict[Call | None, _PlacedCall] = {}
         self._traced_for: weakref.WeakKeyDictionary[Any, Placement | None] = weakref.WeakKeyDictionary()
@@ -91,10 +91,6 @@ class TensorFlowFeature(BackendFeature):
             self._traced_for[model], scope.names = own.placement, None
             fused_on = None if scope.stock_because else tensorflow_op.place(scope.devices)
             cudnn.report_misses(model, self._journal, fused_on)
-        if own.placement and (data := call.arguments.get("validation_data")) is not None:
-            call.arguments["validation_data"], preview = validation.with_a_preview(data)
-            sizes = map(call.arguments.get, ("validation_batch_size", "batch_size"))
-            own.unchecked_validation = preview, next(filter(None, sizes), None)
         self._calls[call] = own
         try:
             with self._kernels.during(scope):
@@ -157,15 +153,15 @@ class TensorFlowFeature(BackendFeature):
         return new_iterator
 
     def _hook_build_in_scope(self, original: Function) -> Function:
-        """Builds from the batches' spec. Stock Keras takes a batch for it, which a generator never gives again."""
+        """Builds as stock does, from a batch that it reads. A generator would lose those read ahead of that one."""
 
         def build(model: Any, iterator: Any = None, data_batch: Any = None) -> Any:
             if not (call := self._placed(model)):
                 return original(model, iterator, data_batch)
-            if iterator is not None:
-                data_batch = keras_tensorflow.batch_spec(keras_tensorflow.dataset_of(iterator))
-            with _paused(call), contextlib.suppress(Exception):  # the first step then builds it, or fails
-                return original(model, None, data_batch)
+            if iterator is not None and (peeked := keras_tensorflow.peeked_batch(iterator)) is not None:
+                iterator, data_batch = None, peeked
+            with _paused(call):
+                return original(model, iterator, data_batch)
 
         return build
 
@@ -173,18 +169,13 @@ class TensorFlowFeature(BackendFeature):
         """Checks the validation data. `fit` comes here when it has its training data, and before any callback."""
 
         def make_train_function(model: Any, force: bool = False) -> Any:
-            call = self._placed(model)
-            if call and call.placement and call.unchecked_validation and call.dataset is not None:
-                (data, batch_size), call.unchecked_validation = call.unchecked_validation, None
+            fit, own = current_call(), self._placed(model)
+            if fit and fit.method == "fit" and fit.callbacks is None and own and own.placement:
                 with setting(current_scope, None):  # its trace never runs
-                    validation.check(model, call.dataset, data, batch_size, call.placement.strategy, self._journal)
+                    validation.check(fit, own.dataset, own.placement.strategy)
             return original(model, force)
 
         return make_train_function
-
-
-def _install_arrays() -> contextlib.ExitStack:
-    return hooks.install(arrays.HOOKS, keras_tensorflow.ARRAYS_NEEDS)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import resource
 from pathlib import Path
 
 from surefit.doctor.hardware import read_text
+from surefit.watchdog.free_memory import control_groups
 
 _NO_LIMIT = 1 << 60  # the first version of control groups spells that as a huge number
 
@@ -23,12 +24,14 @@ def installed_memory(root: Path) -> int | None:
 
 
 def memory_limit(root: Path) -> int | None:
-    limits = [read_text(group / name) for group in _groups(root) for name in ("memory.max", "memory.limit_in_bytes")]
+    limits = [
+        read_text(group / name) for group in control_groups(root) for name in ("memory.max", "memory.limit_in_bytes")
+    ]
     return min((int(limit) for limit in limits if limit.isdecimal() and int(limit) < _NO_LIMIT), default=None)
 
 
 def oom_kills(root: Path) -> int | None:
-    files = (group / name for group in _groups(root) for name in ("memory.events", "memory.oom_control"))
+    files = (group / name for group in control_groups(root) for name in ("memory.events", "memory.oom_control"))
     matches = (re.search(r"^oom_kill (\d+)", read_text(file), re.MULTILINE) for file in files)
     return next((int(match[1]) for match in matches if match), None)
 
@@ -41,14 +44,3 @@ def all_oom_kills(root: Path) -> int:
 def address_space_limit() -> int | None:
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     return None if limit == resource.RLIM_INFINITY else limit
-
-
-def _groups(root: Path) -> list[Path]:
-    """This process's control group, and then those above it. A container may mount only one of them, as the top."""
-    groups = []
-    for line in read_text(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            groups += [root / "sys/fs/cgroup" / controllers / group for group in (own, *own.parents)]
-    return groups
