@@ -75,7 +75,7 @@ def test_fit_evaluate_and_predict_give_stock_numbers(devices, calls):
 
 def test_an_epoch_that_does_not_divide_takes_its_steps_and_its_rows_and_no_more(calls):
     def work():
-        source = batches()
+        source = batches() if ON_JAX else sys.modules["tensorflow"].data.Dataset.from_tensors((X[:4], Y[:4])).repeat()
         result = trained(model_of(), source, epochs=3, steps_per_epoch=10)
         return [result, next(source) if ON_JAX else None]  # TensorFlow reads ahead as far as it likes
 
@@ -296,19 +296,50 @@ def test_a_fused_fit_resumes_inside_an_epoch(tmp_path, calls, monkeypatch, data)
     assert calls
 
 
+def test_a_generator_that_holds_the_model_is_read_between_single_steps(calls, monkeypatch):
+    def work():
+        def source():
+            for batch in batches(9):
+                model.stop_evaluating = False
+                yield batch
+
+        return trained(model := model_of(), source(), steps_per_epoch=9)
+
+    monkeypatch.setattr("surefit.step_fusion.feature._STEPS_WORTH_A_WORD", 9)
+    report = assert_as_stock(work, findings=["steps-not-fused"])
+    assert "may use the model" in report.finding("steps-not-fused")["evidence"]
+    assert not calls
+
+
+@pytest.mark.skipif(ON_JAX, reason="tests/backends/jax has host callbacks")
+def test_a_step_that_calls_python_may_stop_the_fit(calls):
+    def work():
+        def count(x):
+            model.stop_training = next(steps) == 6
+            return x
+
+        def call(x):
+            return keras.ops.reshape(sys.modules["tensorflow"].numpy_function(count, [x], x.dtype), (-1, 3))
+
+        steps, model = itertools.count(), model_of(keras.layers.Lambda(call, output_shape=(3,)))
+        return trained(model, X, Y, 4), next(steps)
+
+    assert_as_stock(work, findings=["steps-not-fused"])
+    assert not calls
+
+
 @pytest.mark.skipif(not ON_JAX, reason="TensorFlow reads in a thread of its own")
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_a_generator_may_refill_its_array_and_stop_the_fit(calls, monkeypatch, platform):
+def test_a_generator_may_refill_its_array(calls, monkeypatch, platform):
     def work(refills):
         def source():
             x = np.empty((4, 3), "float32")
-            for step in itertools.count():
+            for step in range(12):
                 x[:] = X[step : step + 4]
-                model.stop_training = step == 11
                 yield x if refills and step > 3 else x.copy(), Y[:4]
 
         keras.utils.set_random_seed(0)
-        return trained(model := model_of(), source())
+        return trained(model_of(), source())
 
     monkeypatch.setattr("jax.default_backend", lambda: platform)  # on a GPU, Keras reads a batch ahead
     expected = work(refills=False)

@@ -4,9 +4,8 @@ During a call the trainer takes the values out of the model's variables and pass
 a tuple of lists of arrays. `model._jax_state` holds the latest, by name, for `state_sync` to put back.
 """
 
-import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import jax
@@ -41,18 +40,19 @@ PARALLEL_NEEDS = [] if IS_OLDER_TRAINER else [_KEEP_64_BITS, _BATCH_LIST]
 class Make(Protocol):
     """Keras's own way to turn the body of one step into a function of `(state, iterator)`.
 
-    Without `out_shardings` the results lie as Keras would have them. `each` wraps the single steps of one call.
+    Without `out_shardings` the results lie as Keras would have them.
     """
 
-    def __call__(self, body: Function, out_shardings: Any = None, each: Hook | None = None) -> Function: ...
+    def __call__(self, body: Function, out_shardings: Any = None) -> Function: ...
 
 
-NewStep = Callable[[Any, Function, Make], Function]
-"""A function from a model, the body of its step and a `Make` to the model's step function."""
+NewStep = Callable[[Any, Function, Make, Hook], Function]
+"""A function to a model's step function. It takes the model, the body of its step, a `Make`, and Keras's way to turn a
+function of `(state, batch)` into one of `(state, iterator)`: an older trainer reads several batches in one call."""
 
 
-class BatchList(list[Any]):
-    """The batches of one call of a step function, for a Keras that has no such class."""
+def reading_once(step_function: Function) -> Function:
+    return lambda state, iterator: step_function(state, next(iterator))
 
 
 def step_hooks(new_step: NewStep) -> dict[Target, Hook]:
@@ -62,10 +62,10 @@ def step_hooks(new_step: NewStep) -> dict[Target, Hook]:
         def make_function(model: Any, step_function: Function, out_shardings: Any = None, **options: Any) -> Function:
             own = out_shardings
 
-            def make(body: Function, out_shardings: Any = None, each: Hook | None = None) -> Any:
+            def make(body: Function, out_shardings: Any = None) -> Any:
                 return original(model, body, out_shardings or own, **options)
 
-            return new_step(model, step_function, make)
+            return new_step(model, step_function, make, reading_once)
 
         return make_function
 
@@ -79,21 +79,13 @@ def unrolling_hooks(each: Hook) -> dict[Target, Hook]:
     return {_UNROLL_STEPS: lambda original: lambda step_function, *rest: original(each(step_function), *rest)}
 
 
-def read_for_one_call(model: Any, iterator: Iterator[Any]) -> Any:
-    """What one call of a step function takes from Keras's iterator: a batch, a stack of them, or a list."""
-    first = next(iterator)
-    if IS_OLDER_TRAINER and model.steps_per_execution > 1:
-        return BatchList([first, *itertools.islice(iterator, model.steps_per_execution - 1)])
-    return first
-
-
 def is_batch_list(batch: Any) -> bool:
-    return isinstance(batch, BatchList if IS_OLDER_TRAINER else _BATCH_LIST.find())
+    return not IS_OLDER_TRAINER and isinstance(batch, _BATCH_LIST.find())
 
 
 def is_unplaced(batch: Any) -> bool:
     """Whether a batch that should lie on a mesh has passed `PLACE_DATA` by, as in an older `predict_on_batch`."""
-    leaves = jax.tree.leaves(batch) if IS_OLDER_TRAINER and not is_batch_list(batch) else ()
+    leaves = jax.tree.leaves(batch) if IS_OLDER_TRAINER else ()
     return not all(isinstance(getattr(leaf, "sharding", None), jax.NamedSharding) for leaf in leaves)
 
 

@@ -14,7 +14,7 @@ import keras
 
 from surefit.compat import keras_jax
 from surefit.compat.hooks import Function, Hook, Target
-from surefit.compat.keras_jax import BatchList, NewStep, State
+from surefit.compat.keras_jax import NewStep, State
 
 _MAKE_PREDICT_FUNCTION = Target("keras:Model", "make_predict_function", "self force")
 _OPEN_PASS = Target(f"{keras_jax.PLACE_DATA.owner}:JAXEpochIterator", "_get_iterator", "self")
@@ -39,7 +39,7 @@ def _hook_make_function(original: Function, new_step: NewStep) -> Function:
         has_shardings = keras.distribution.distribution() is not None and hasattr(model, "_get_state_sharding_spec")
         scripts_shardings = model._get_state_sharding_spec() if is_jitted and has_shardings else None
 
-        def make(body: Function, out_shardings: Any = None, each: Hook | None = None) -> Any:
+        def make(body: Function, out_shardings: Any = None) -> Any:
             def step(state: State, batch: Any) -> Any:
                 with _state_unconstrained(model) if out_shardings else contextlib.nullcontext():
                     outputs, advanced = body(state, batch)
@@ -50,18 +50,12 @@ def _hook_make_function(original: Function, new_step: NewStep) -> Function:
 
             step.__name__ = body.__name__
             one: Function = jax.jit(step, donate_argnums=0, out_shardings=out_shardings) if is_jitted else step
-            if model.steps_per_execution == 1:
-                return original(model, one, **options)
-            several = original(model, each(one) if each else one, **options)
-            return lambda state, iterator: several(state, _batches_in(next(iterator)))
+            return keras_jax.reading_once(one)
 
-        return new_step(model, step_function.__wrapped__ if is_jitted else step_function, make)
+        body = step_function.__wrapped__ if is_jitted else step_function
+        return new_step(model, body, make, lambda take: original(model, take, **options))
 
     return make_function
-
-
-def _batches_in(read: Any) -> Iterator[Any]:
-    return iter(read if isinstance(read, BatchList) else [read])
 
 
 @contextlib.contextmanager

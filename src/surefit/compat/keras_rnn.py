@@ -61,12 +61,6 @@ def dropout_masks(cell: Any, sequences: Any, state: Any) -> DropoutMasks:
     return DropoutMasks(inputs if cell.dropout < 1 else (), _as_tuple(recurrent) if drops_state else ())
 
 
-def forget_dropout_masks(cell: Any) -> None:
-    """Clears the masks, as a layer does unless its call raises. The next trace would find this one's."""
-    cell.reset_dropout_mask()
-    cell.reset_recurrent_dropout_mask()
-
-
 def tries_one_cudnn_call(bidirectional: Any, mask: Any, initial_state: Any) -> bool:
     return any(getattr(bidirectional, target.name)(mask, initial_state) for target in BIDIRECTIONAL_SHORTCUTS)
 

@@ -131,10 +131,7 @@ class FusedRnnLayers(Feature):
                     return fused
             except Exception as error:
                 assert scope
-                if self._framework.RETRIES_STEPS or scope.on_trial:
-                    scope.used_kernels = True
-                    for cut_short in (layer, *([pair.second] if (pair := _pair.get()) else [])):
-                        keras_rnn.forget_dropout_masks(cut_short.cell)
+                if scope.on_trial:
                     raise
                 failure = error.with_traceback(None)  # its frames hold memory that the stock layer may need
             if self._chooser.keeps_from_cudnn(layer, scope, has_mask=_own(mask) is not None):
@@ -162,12 +159,12 @@ class FusedRnnLayers(Feature):
             self._chooser.decline(layer, scope, reason)
             return None
 
-        scope.used_kernels = True
         counts = None if mask is None else keras.ops.cast(mask, "bool")
         if pair and pair.has_results_for(layer, inputs):
             results = pair.second_results
         else:
             results = self._launch(layer, scope, choice, states, inputs, counts)
+        scope.used_kernels = True
         self._chooser.note_fused(layer, scope, choice)
         return layers.as_inner_loop(layer, results, counts)
 

@@ -21,8 +21,6 @@ class Framework(Protocol):
     NAME: str
     """Keras's name for the framework."""
     VERSION: str
-    RETRIES_STEPS: bool
-    """Whether the runtime repeats a failed step with stock layers. If not, a layer has to fall back by itself."""
 
     def place(self, devices: Sequence[Any]) -> Place: ...
 

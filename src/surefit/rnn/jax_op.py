@@ -12,12 +12,13 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.sharding import NamedSharding, PartitionSpec
 
 from surefit.bridges import jax_launch
+from surefit.compat import jax_transformations
 from surefit.cpu.processor import usable_cores
 from surefit.rnn.place import Place
 from surefit.rnn.plan import KernelCall, Wanted
 from surefit.rnn.recurrence import Inputs, Results
 
-NAME, VERSION, RETRIES_STEPS = "jax", jax.__version__, True
+NAME, VERSION = "jax", jax.__version__
 
 register = jax_launch.register
 
@@ -41,6 +42,9 @@ def why_unfit(sequences: Any) -> str | None:
 
 
 def recur(call: KernelCall, inputs: Inputs, on_fallback: Callable[[Exception], None]) -> list[Results]:
+    # JAX might raise only after the trace, and a second trace would run the script's Python again.
+    if transformation := jax_transformations.beyond_one_gradient():
+        raise NotImplementedError(f"{transformation} doesn't pass through a kernel")
     return list(_jitted(dataclasses.replace(call, may_overwrite=True), inputs))
 
 

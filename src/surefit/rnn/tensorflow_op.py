@@ -20,7 +20,7 @@ from surefit.rnn.plan import KernelCall, Wanted
 from surefit.rnn.recurrence import Inputs, Results
 from surefit.rnn.tuples import filled, flatten, present
 
-NAME, VERSION, RETRIES_STEPS = "tensorflow", str(tf.__version__), False
+NAME, VERSION = "tensorflow", str(tf.__version__)
 
 # Under XLA, their results have a size that only the data decides, which a custom call can't take.
 _SIZED_BY_DATA = {"Where", "Unique", "UniqueV2", "DynamicPartition", "ListDiff", "XlaSetDynamicDimensionSize"}

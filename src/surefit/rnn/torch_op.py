@@ -18,7 +18,7 @@ from surefit.rnn.plan import KernelCall, Wanted
 from surefit.rnn.recurrence import Inputs, Results
 from surefit.rnn.tuples import flatten, rebuild
 
-NAME, VERSION, RETRIES_STEPS = "torch", str(torch.__version__), False
+NAME, VERSION = "torch", str(torch.__version__)
 
 register = torch_launch.register
 

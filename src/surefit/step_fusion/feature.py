@@ -16,6 +16,7 @@ from surefit.protocol.settings import Settings
 from surefit.step_fusion.epoch import Epoch, end_epoch, epochs, report_unfused
 from surefit.step_fusion.profile import MOST_SAMPLES, UnfusableError, forced_steps
 from surefit.step_fusion.runner import Runner
+from surefit.step_fusion.sources import why_not_read_ahead
 
 _STEPS_WORTH_A_WORD = 1000
 
@@ -70,7 +71,7 @@ class StepFusion(Feature):
             return None
         try:
             runner = self._runner_of(getattr(model, name))
-            obstacle = runner.obstacle()
+            obstacle = runner.obstacle() or (why_not_read_ahead(call) if self._fuses else None)
         except UnfusableError as error:
             runner, obstacle = None, str(error)
         planned = (iterator.num_batches or math.inf) * (call.sure_epochs_left() + 1)

@@ -11,7 +11,7 @@ from surefit.backends.jax.parallel.layout import Placer
 from surefit.backends.jax.step import Services, Step, paced
 from surefit.backends.jax.step_runner import JaxRunner
 from surefit.compat import hooks, keras_common, keras_fit, keras_jax, keras_jax_older
-from surefit.compat.hooks import Function
+from surefit.compat.hooks import Function, Hook
 from surefit.findings import describe_error, finding
 from surefit.loop.call import Call
 from surefit.loop.feature import Proceed
@@ -50,9 +50,9 @@ class JaxFeature(BackendFeature):
         self._services.placer.is_on = True
         return undo
 
-    def _new_step(self, model: Any, body: Function, make: keras_jax.Make) -> Step:
+    def _new_step(self, model: Any, body: Function, make: keras_jax.Make, reading: Hook) -> Step:
         self._models.add(model)
-        return Step(model, body, make, self._services)
+        return Step(model, body, make, reading, self._services)
 
     def _drop_steps(self) -> None:
         for model in list(self._models):

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import keras
-from jax.extend.core import jaxpr_as_fun
 
+from surefit.backends.jax import traces
 from surefit.backends.jax.parallel.layout import Layout
 from surefit.backends.jax.step import paced
 from surefit.compat.hooks import Function
@@ -19,19 +19,17 @@ class OneStep:
 
     def __init__(self, jitted: Any, state: State, batch: Any) -> None:
         traced = jitted.trace(state, batch)
-        if traced.jaxpr.effects:
+        if traced.jaxpr.effects or traces.calls_python(traced):
             raise UnfusableError("its step calls back into Python")
-        self._jitted, self._jaxpr = jitted, traced.jaxpr.jaxpr
-        self._flat = jaxpr_as_fun(traced.jaxpr)
-        self._structure = jax.tree.structure(traced.out_info)
+        self._jitted, self._traced = jitted, traced
         self.outputs = traced.out_info[0]
 
     def is_current(self, state: State, batch: Any) -> bool:
         """Whether a single step would still be this one. Freezing a layer, for one, rearranges the state."""
-        return self._jitted.trace(state, batch).jaxpr.jaxpr is self._jaxpr
+        return self._jitted.trace(state, batch).jaxpr.jaxpr is self._traced.jaxpr.jaxpr
 
     def __call__(self, state: State, batch: Any) -> tuple[Any, list[Any]]:
-        outputs, advanced = jax.tree.unflatten(self._structure, self._flat(*jax.tree.leaves((state, batch))))
+        outputs, advanced = traces.replay(self._traced, state, batch)
         return outputs, jax.tree.leaves(advanced)
 
 

@@ -17,8 +17,7 @@ from surefit.compat import keras_jax
 from surefit.compat.hooks import Function
 from surefit.compat.jax_arrays import uncommitted_view
 from surefit.compat.keras_jax import State
-
-_LARGEST_BACKUP_BYTES = 1 << 30  # beyond this, the copy itself could exhaust the host's memory
+from surefit.watchdog.free_memory import free_memory
 
 
 @dataclass
@@ -97,11 +96,11 @@ class Weights:
 
 
 def back_up(state: State) -> State | None:
-    """A copy on the host, or None for state that is too large or not all in this process."""
+    """A copy on the host, or None for state that would crowd the host's memory or isn't all in this process."""
     arrays = jax.tree.leaves(state)
     if not all(isinstance(array, jax.Array) and array.is_fully_replicated for array in arrays):
         return None
-    if sum(array.nbytes for array in arrays) > _LARGEST_BACKUP_BYTES:
+    if sum(array.nbytes for array in arrays) > free_memory() // 3:
         return None
     return tuple(jax.tree.map(np.array, state))
 

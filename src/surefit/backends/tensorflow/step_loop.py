@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from surefit.compat import tensorflow_graphs
+from surefit.compat import tensorflow_data, tensorflow_graphs
 from surefit.step_fusion.profile import SECONDS_A_CALL, StepProfile, UnfusableError
 
 
@@ -125,6 +125,8 @@ def _joined(rows: Any, steps: Any) -> Any:
 
 
 def _checked_outputs(step: Any, predicts: bool) -> list[Any]:
+    if tensorflow_data.calls_python(step):  # which may stop the call, for one
+        raise UnfusableError("its step calls back into Python")
     nodes = tensorflow_graphs.all_nodes(step)
     # Such an operation keeps its place in its sequence, and its copy in the loop would start that sequence over.
     if drawn := sorted({node.op for node in nodes if "seed2" in node.attr and not node.op.startswith("CudnnRNN")}):

@@ -116,6 +116,8 @@ def _share_out(leaf: Any, axis: int, feed: Feed) -> Any:
         return None
     if isinstance(leaf, JAXSparse):
         _report_whole(feed, "an input is sparse", "feed it dense arrays")
+    if isinstance(leaf, np.ndarray) and layout.mesh.devices.flat[0].platform == "cpu":
+        leaf = np.array(leaf)  # a CPU device may use the memory in place, and the script may fill it again
     if not isinstance(leaf, np.ndarray | jax.Array) or leaf.ndim <= axis or not leaf.size:
         return layout.put(leaf, layout.replicated)
 

@@ -80,8 +80,10 @@ class Placer:
         self._through_host = settings.diagnosis.peer_fault is not None
         self.is_on = False
 
-    def place(self, state: Any, spans_hosts: Callable[[], bool]) -> Placement:
+    def place(self, state: Any, spans_hosts: Callable[[], bool], must_stay_on_one: Callable[[], bool]) -> Placement:
         placement = self._choose(jax.tree.leaves(state), spans_hosts)
+        if one_device_for(placement) and must_stay_on_one():
+            placement = Placement((default_device(),))
         local = [device for device in placement.devices if device.process_index == jax.process_index()]
         warn_if_suspect("jax", len(local), self._settings, self._journal)
         if not self._settings.member:  # a job's devices are known, and JAX's numbers for them have gaps
@@ -130,6 +132,13 @@ class Placer:
     def _chosen_devices(self) -> list[Any]:
         present, cpu_chosen = list(jax.local_devices()), _option("jax_platforms") == "cpu"
         return choose_devices("JAX", present[0].platform, present, self._settings, self._journal, cpu_chosen)
+
+
+def one_device_for(placement: Placement) -> Placement | None:
+    """Where a step can go that fails on `placement`, if Surefit chose that."""
+    first_here = next(device for device in placement.devices if device.process_index == jax.process_index())
+    can_leave = placement.layout and not placement.layout.is_scripts_own and first_here == default_device()
+    return Placement((first_here,)) if can_leave else None
 
 
 def _scripts_own_arrangement(distribution: Any, arrays: list[Any]) -> str | None:
