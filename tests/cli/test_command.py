@@ -29,15 +29,17 @@ def test_neither_help_nor_a_run_imports_a_framework(script):
 
 def test_the_first_line_names_backend_and_devices_and_the_last_sums_up(script):
     result = run("--backend", "jax", "--cpu-devices", "3", script("import sys; print('mine', file=sys.stderr)"))
-    first, middle, last = result.stderr.splitlines()
+    first, middle, *_, last = result.stderr.splitlines()
     assert (first, middle) == ("surefit: backend jax, on 3 virtual CPU devices", "mine")
     assert last.startswith("surefit: finished after")
     assert result.report.pop("timings").keys() == {"total_seconds", "calls"}
+    assert [found["code"] for found in result.report.pop("findings")] == ["nothing-to-act-on"]
     assert result.report == {
         "schema": 1,
         "backend": "jax",
         "devices": ["cpu:0", "cpu:1", "cpu:2"],
-        "findings": [],
+        "device_usage": [{"device": f"cpu:{index}", "rows": None, "peak_bytes": None} for index in range(3)],
+        "process_peak_bytes": None,
         "layers": [],
         "ended": {"how": "exit", "exit_code": 0, "signal": None},
     }

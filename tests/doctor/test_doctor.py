@@ -178,7 +178,7 @@ def test_a_saved_snapshot_gives_the_same_findings_and_holds_no_names(machine, tm
     user, host, saved = getpass.getuser(), socket.gethostname(), tmp_path / "new/snapshot.json"
     folders = f"{driver}:/home/margit/lib:/scratch/{user}/lib:/net/{host}/lib:/mnt/c/Users/Ana Paz/lib"
     live = machine.with_iommu().doctor("--save", saved, LD_LIBRARY_PATH=folders, HF_TOKEN="hunter2")
-    assert "/scratch/USER/lib" in saved.read_text()
+    assert "/PRIVATE1/lib:" in saved.read_text()
     assert [name for name in ("margit", f"/{user}/", f"/{host}/", "Ana", "hunter2") if name in saved.read_text()] == []
     assert machine.doctor("--from", saved, FAKE_NVML_INIT=9) == live
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
@@ -20,6 +21,7 @@ INTROSPECT = """
 
 
 def without_surefits_lines(text):
+    text = re.sub(r"warning\[nothing-to-act-on\].*\n(  .*\n)+", "", text)
     return [line for line in text.splitlines() if not line.startswith("surefit: ")]
 
 
@@ -60,6 +62,32 @@ def test_the_script_sees_what_it_would_under_python(script, tmp_path, start, pyt
 )
 def test_it_ends_as_it_would_under_python(script, source):
     assert_like_python(script(source))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "os.environ.setdefault('CUDA_CACHE_MAXSIZE', '7')",
+        "os.environ.update({name: '7' for name in NAMES if name not in os.environ})",
+        "if os.getenv('CUDA_CACHE_MAXSIZE') is None: os.environ['CUDA_CACHE_MAXSIZE'] = '7'",
+        "for name in NAMES: os.environ[name] = os.environ.get(name, '7')",
+    ],
+)
+def test_the_scripts_defaults_beat_surefits_variables(script, line):
+    source = f"import os\nNAMES = ['CUDA_CACHE_MAXSIZE', 'CUDA_VISIBLE_DEVICES']\n{line}\n"
+    path = script(source + "os.environ.setdefault('CUDA_CACHE_MAXSIZE', '8'); os.system('echo $CUDA_CACHE_MAXSIZE')")
+    assert run("--cpu-devices", 2, path, env={"CUDA_CACHE_MAXSIZE": None}).stdout == "7\n"
+
+
+def test_the_users_variables_and_options_beat_the_scripts_defaults_and_surefits_others_hold(script):
+    source = """
+        import os
+        print(os.environ.setdefault("CUDA_CACHE_PATH", "script's"), os.environ.setdefault("KERAS_BACKEND", "torch"))
+        in_jax = {"__name__": "jax", "os": os}
+        print(os.getenv("CUDA_CACHE_MAXSIZE"), eval("os.environ.setdefault('CUDA_CACHE_MAXSIZE', '7') != '7'", in_jax))
+    """
+    result = run("--backend", "jax", script(source), env={"CUDA_CACHE_PATH": "user's", "CUDA_CACHE_MAXSIZE": None})
+    assert result.stdout == f"user's jax\n{4 << 30} True\n"
 
 
 def test_a_script_as_windows_saves_it(tmp_path):

@@ -248,18 +248,18 @@ def kill_namesakes(process):
 
 
 @pytest.mark.parametrize(
-    ("end", "status"),
+    ("end", "status", "spared"),
     [
-        (lambda process: process.stdin.close(), 0),
-        (lambda process: process.kill(), -9),
-        (lambda process: os.killpg(process.pid, signal.SIGKILL), -9),
-        (lambda process: process.terminate(), 143),
-        (lambda process: os.killpg(process.pid, signal.SIGINT), 130),
-        (kill_namesakes, -9),
+        (lambda process: process.stdin.close(), 0, [1, 2]),
+        (lambda process: process.kill(), -9, []),
+        (lambda process: os.killpg(process.pid, signal.SIGKILL), -9, []),
+        (lambda process: process.terminate(), 143, [2]),
+        (lambda process: os.killpg(process.pid, signal.SIGINT), 130, [2]),
+        (kill_namesakes, -9, []),
     ],
     ids=["the script ends", "SIGKILL", "SIGKILL to the group", "SIGTERM", "Ctrl-C", "SIGKILL by name"],
 )
-def test_nothing_outlives_the_launcher_and_nothing_restarts(script, tmp_path, end, status):
+def test_what_outlives_the_launcher_and_that_nothing_restarts(script, tmp_path, end, status, spared):
     command, pipes = (
         [*SUREFIT, "run", "--restarts", "3", script(HAS_CHILDREN)],
         dict.fromkeys(["stdin", "stdout"], subprocess.PIPE),
@@ -268,7 +268,11 @@ def test_nothing_outlives_the_launcher_and_nothing_restarts(script, tmp_path, en
         family = [psutil.Process(int(pid)) for pid in process.stdout.readline().split()]
         assert len(list(tmp_path.glob("surefit-*"))) == 1
         end(process)
-        assert (process.wait(60), process.stdout.read()) == (status, b"")
+        assert process.wait(60) == status
+        for position in spared:
+            assert family[position].status() != psutil.STATUS_ZOMBIE
+            family[position].kill()
+        assert process.stdout.read() == b""
     assert (len(family), psutil.wait_procs(family, 60)[1]) == (3, [])
     assert not list(tmp_path.glob("surefit-*"))
 
@@ -285,10 +289,37 @@ def test_a_killed_guardian_leaves_no_orphans_and_spares_the_launchers_other_chil
     stranger.kill()
 
 
-def test_ending_what_the_script_left_is_no_stall(script):
-    source = "import os; os.system(\"trap '' TERM; sleep 999 &\")"
-    result = run("--stall-after", "2.5", "--on-stall", "stop", script(source))
-    assert (result.returncode, "ended 1 leftover" in result.stderr) == (0, True)
+UPLOADS = """
+    import subprocess, sys
+    # It writes to the stderr that it has inherited, without a pause, and for longer than the launcher lives.
+    subprocess.Popen("until [ -e gone ]; do echo . >&2 || exit; sleep 0.05; done; echo uploaded >&2", shell=True)
+"""
+
+
+@pytest.mark.parametrize(("ending", "status"), [("", 0), ("raise KeyError", 1)])
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_what_a_script_leaves_running_outlives_its_exit(script, tmp_path, ending, status, is_terminal):
+    source, sink = os.openpty() if is_terminal else os.pipe()
+    command = [*SUREFIT, "run", "--restarts", "1", script(f"{UPLOADS}    {ending}")]
+    try:
+        assert subprocess.run(command, stderr=sink, cwd=tmp_path, timeout=60).returncode == status
+    finally:
+        (tmp_path / "gone").touch()
+        os.close(sink)
+    with open(source, "rb") as lines:
+        assert any(line.strip() == b"uploaded" for line in lines)
+
+
+def test_a_restart_ends_the_workers_that_the_failed_start_has_left(script, tmp_path):
+    source = """
+import psutil, subprocess
+if starts == 1:
+    pathlib.Path("worker").write_text(str(subprocess.Popen(["sleep", "999"]).pid))
+    raise MemoryError
+assert psutil.Process(int(pathlib.Path("worker").read_text())).status() == psutil.STATUS_ZOMBIE
+"""
+    result = run("--restarts", "1", script(COUNTS_STARTS + source), cwd=tmp_path, timeout=60)
+    assert (result.returncode, "ended 1 leftover" in result.stderr) == (0, True), result.stderr
 
 
 def test_stderr_is_relayed_whole_and_unchanged(script):

@@ -72,6 +72,23 @@ def test_a_busy_cpu_counts_where_the_stacks_show_work_on_the_host(frame):
     assert verdicts(StallDetector(5), LATER, "idle", 200, frame) == [(5, "stalled")]
 
 
+IN_A_CALLBACK = "callbacks/callback_list.py:on_epoch_end"
+
+
+@pytest.mark.parametrize("activity", ["idle", "spins"])
+def test_without_a_limit_a_callback_is_reported_and_never_stalls(activity):
+    detector = StallDetector(None)
+    assert [verdict for _, verdict in verdicts(detector, LATER, activity, frame=IN_A_CALLBACK)] == ["overdue"]
+    assert not detector.is_quiet
+    assert "stalled" in dict(verdicts(detector, LATER, "idle", 200)).values()  # it has returned, and the device hangs
+
+
+@pytest.mark.parametrize(("lines", "verdict"), [(["a"], "stalled"), (["a", "b"], "overdue")])
+def test_a_callback_that_waits_for_the_device_stalls_unless_it_moves(lines, verdict):
+    detector, looks = StallDetector(None), (stacks([IN_A_STEP, f"x.py:{at}", IN_A_CALLBACK]) for at in lines * 99)
+    assert {detector.observe(1, LATER, Usage(), looks.__next__) for _ in range(500)} == {None, verdict}
+
+
 @pytest.mark.parametrize(("activity", "seconds"), [("idle", 120), ("prints", 120), ("spins", 1319)])
 def test_after_an_uncaught_error_the_exit_is_due(activity, seconds):
     assert (seconds, "stalled") in verdicts(StallDetector(None), OWN, activity, has_failed=True)

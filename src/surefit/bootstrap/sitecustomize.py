@@ -17,9 +17,16 @@ import traceback  # not at the exit, where an import makes Python 3.11 forget to
 _POLL_SECONDS = 0.2
 _STACKS_SIGNAL, _OWN_STACK_SIGNAL = signal.SIGRTMIN + 9, signal.SIGRTMIN + 10
 
-_THREADS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "watchdog", "threads.py")
-_threads = type(sys)("surefit.watchdog.threads")
-importlib.machinery.SourceFileLoader(_threads.__name__, _THREADS).exec_module(_threads)
+
+def _load(*parts: str):  # type: ignore[no-untyped-def]
+    """Loads a file of Surefit's by its path, as this interpreter may not be able to import it."""
+    module = type(sys)(".".join(("surefit", *parts)))
+    path = os.path.join(os.path.dirname(os.path.dirname(__file__)), *parts) + ".py"
+    importlib.machinery.SourceFileLoader(module.__name__, path).exec_module(module)
+    return module
+
+
+_threads = _load("watchdog", "threads")
 
 
 def _restore_path() -> None:
@@ -35,9 +42,11 @@ class _DebugWriter:
 
     def __init__(self, folder: str) -> None:
         self._folder, self._process, self._main_thread = folder, os.getpid(), _thread.get_ident()
-        self._answer, self._has_failed = "", False
+        self._answer, self._has_failed, self._description = "", False, ""
+        self._inherited = dict(os.environ)
 
     def install(self) -> None:
+        self._describe_process()
         dumps = os.open(self._path("stacks.txt"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         faulthandler.register(_STACKS_SIGNAL, dumps)
         faulthandler.register(_OWN_STACK_SIGNAL, dumps, all_threads=False)
@@ -59,6 +68,7 @@ class _DebugWriter:
                 pass
 
         sys.excepthook = on_uncaught
+        atexit.register(self._describe_process)
         atexit.register(self._write_exception)  # the script may replace the hook
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=leave_forked_child)
@@ -90,6 +100,7 @@ class _DebugWriter:
     def _answer_if_asked(self) -> None:
         os.rename(self._path("asked"), self._path("heard"))
         try:
+            self._describe_process()
             stacks = _threads.other_threads_stacks()
             if stacks != self._answer:  # to the watchdog, a write is a sign of life
                 self._write("answer.txt", stacks)
@@ -107,10 +118,22 @@ class _DebugWriter:
         if error is None or os.getpid() != self._process:
             return
         self._has_failed = True
+        self._describe_process()
         try:
             lines = traceback.format_exception(type(error), error, error.__traceback__)
             self._write("exception.txt", "".join(lines))
         except Exception:  # the launcher then reports without it
+            pass
+
+    def _describe_process(self) -> None:
+        """Writes its id, and the variables that the script set, as from a `.env`: the report must not quote them."""
+        try:
+            added = {name: value for name, value in os.environ.copy().items() if self._inherited.get(name) != value}
+            description = json.dumps([self._process, added])
+            if description != self._description and os.getpid() == self._process:
+                self._write("process.json", description)
+                self._description = description
+        except Exception:  # the launcher then goes by its own variables
             pass
 
     def _write(self, name: str, text: str) -> None:
@@ -145,6 +168,8 @@ def _start(settings: str) -> None:
         writer.install()
         if "watchdog" not in fields["off"]:
             writer.start_answering()
+        if fields["default_variables"]:
+            _load("bootstrap", "environment_defaults").install(fields["default_variables"])
         if fields["warm_ups"]:
             sys.meta_path.insert(0, _WarmUps(fields["warm_ups"]))
         if fields["has_runtime"]:

@@ -49,6 +49,9 @@ def make_private(folder: Path) -> None:
     status = folder.stat()
     if status.st_uid != os.geteuid() or status.st_mode & 0o022:
         raise PermissionError(f"other users can write to {folder}")
+    if status.st_mode & 0o077:  # a compiled program holds the script's constants
+        with contextlib.suppress(OSError):  # a read-only cache still serves
+            folder.chmod(status.st_mode & 0o7700)
 
 
 def unusable(folder: Path, error: OSError) -> Finding:

@@ -16,7 +16,7 @@ def cache(action: str, names: tuple[str, ...], as_json: bool) -> None:
     NAME is driver, jax, tensorflow, kernels or doctor. The default is all of them.
     """
     from surefit.cache import folders
-    from surefit.doctor.rules.words import size
+    from surefit.findings import size
 
     known = {folder.rpartition("-")[0]: folder for folder in folders.KINDS}
     if unknown := [name for name in names if name not in known]:

@@ -44,7 +44,7 @@ def _new_file(context: click.Context, option: click.Parameter, path: Path | None
     "--save",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     callback=_new_file,
-    help="Also write a snapshot, without names or secrets.",
+    help="Also write a snapshot, without private paths, names or tokens.",
 )
 @click.option("--from", "saved", type=_EXISTING_FILE, help="Judge a saved snapshot, and not this machine.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")

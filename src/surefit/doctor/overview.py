@@ -7,9 +7,9 @@ from typing import Any
 
 from surefit.doctor.machine import Capability, Gpu
 from surefit.doctor.rules.builds import describe
-from surefit.doctor.rules.words import gpu_names, size
+from surefit.doctor.rules.words import gpu_names
 from surefit.doctor.snapshot import Snapshot
-from surefit.findings import Finding, plain, plural, render
+from surefit.findings import Finding, plain, plural, render, size
 
 SCHEMA = 1
 _UNKNOWN = "not available"

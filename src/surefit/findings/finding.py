@@ -44,6 +44,10 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
+def size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count >> 20} MiB"
+
+
 def describe_error(error: BaseException) -> str:
     text = plain(f"{type(error).__name__}: {error}")
     return text if len(text) <= _LONGEST_ERROR else text[:_LONGEST_ERROR] + "..."

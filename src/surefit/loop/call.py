@@ -64,6 +64,10 @@ class Call:
     epoch: int = 0
     """The epoch that a fit has begun, from 0."""
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    rows: list[int] = field(default_factory=list)
+    """The rows that each device has computed since the last step's end, where the backend knows them."""
+    share: float = 1.0
+    """The part of `rows` that this process hasn't left to its peers."""
     stock: Function | None = None
     """Keras's own method, bound to the model and the arguments."""
 

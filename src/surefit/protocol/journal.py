@@ -6,7 +6,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -26,6 +26,16 @@ class LayerPath:
     layer: str
     path: Literal["fused", "stock"]
     reason: str
+
+
+@dataclass(frozen=True)
+class DeviceUsage:
+    """What one device did. None means that a value isn't known, never that it is zero."""
+
+    device: str
+    rows: int | None = None
+    """The rows that it computed in Keras's calls, in all phases."""
+    peak_bytes: int | None = None
 
 
 _hand_to_launcher: Callable[[str], bool] | None = None
@@ -53,6 +63,10 @@ class Journal:
         """Seconds by what they went to, for each start of the script, keyed by its time."""
         self.seconds_on_kernels = 0.0
         """Seconds spent compiling, testing and timing kernels, which a step's later compiles don't repeat."""
+        self._usage: dict[str, dict[str, Any]] = {}
+        """The newest `usage` event of each process that imported Keras."""
+        self.variables: list[tuple[str, str]] = []
+        """The environment variables that the script has set, which the report must not quote."""
         self.stalls: list[dict[str, Any]] = []
         self.crashes: list[dict[str, Any]] = []
         self.restarts = 0
@@ -117,6 +131,28 @@ class Journal:
         if self.started in self._spent:
             self._record("spent", {"started": self.started, "parts": self._spent[self.started]})
 
+    def send_usage(self, methods: Iterable[str], devices: Iterable[DeviceUsage], peak_bytes: int) -> None:
+        """Records, for this process so far, the calls that it has begun, its devices' work and its peak memory."""
+        fields = {"methods": sorted(methods), "devices": list(map(vars, devices)), "peak_bytes": peak_bytes}
+        self._record("usage", {"process": f"{self.started} {self._process}", **fields})
+
+    @property
+    def methods_called(self) -> set[str] | None:
+        """Those of Keras's six calls that any start of the script has begun. None if Keras was never imported."""
+        return {method for one in self._usage.values() for method in one["methods"]} if self._usage else None
+
+    @property
+    def process_peak_bytes(self) -> int | None:
+        """The peak of the host's memory in the largest process that imported Keras."""
+        return max((one["peak_bytes"] for one in self._usage.values()), default=None)
+
+    def device_usage(self) -> list[DeviceUsage]:
+        """Each device's work, over all of this host's processes and all starts of the script."""
+        parts: dict[str, list[DeviceUsage]] = {device: [] for device in self.devices}
+        for fields in (fields for one in self._usage.values() for fields in one["devices"]):
+            parts.setdefault(fields["device"], []).append(DeviceUsage(**fields))
+        return [_total(device, own) for device, own in parts.items()]
+
     def replay(self, events_file: Path) -> None:
         """Takes in, silently, what another process recorded."""
         for line in events_file.read_text(encoding="ascii").splitlines() if events_file.exists() else ():
@@ -148,5 +184,13 @@ class Journal:
                 self.layers[fields["model"], fields["layer"]] = LayerPath(**fields)
             case "calls":
                 self.calls = fields
+            case "usage":
+                self._usage[fields["process"]] = fields
             case "spent":
                 self._spent[fields["started"]] = fields["parts"]
+
+
+def _total(device: str, parts: list[DeviceUsage]) -> DeviceUsage:
+    known = [part.rows for part in parts if part.rows is not None]
+    rows = sum(known) if parts and len(known) == len(parts) else None
+    return DeviceUsage(device, rows, max((part.peak_bytes for part in parts if part.peak_bytes), default=None))

@@ -1,15 +1,14 @@
 """The end of a run: the closing summary and the JSON report. docs/report.md describes the format."""
 
 import dataclasses
-import json
 import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from surefit.findings import Finding, RefusalError, finding, plural
-from surefit.protocol.journal import Journal, say
+from surefit.findings import CATALOGUE, Finding, RefusalError, finding, plural, size
+from surefit.protocol.journal import DeviceUsage, Journal, say
 
 SCHEMA = 1
 _PART_NAMES = {"start_up": "start-up", "waiting_for_data": "waiting for data"}
@@ -39,12 +38,16 @@ def check_report_path(path: str | os.PathLike[str]) -> Path:
 
 
 def write_report(journal: Journal, ending: Ending, path: Path) -> None:
+    from surefit.protocol.privacy import write_shareable  # most runs write no report
+
     total = time.monotonic() - journal.started
     parts = {f"{part}_seconds": seconds for part, seconds in journal.split_time(total).items()}
     report: dict[str, object] = {
         "schema": SCHEMA,
         "backend": journal.backend,
         "devices": journal.devices,
+        "device_usage": [dataclasses.asdict(usage) for usage in journal.device_usage()],
+        "process_peak_bytes": journal.process_peak_bytes,
         "findings": [dataclasses.asdict(found) for found in journal.findings],
         "layers": [dataclasses.asdict(layer) for layer in journal.layers.values()],
         "timings": {"total_seconds": total, **parts, "calls": journal.calls},
@@ -52,8 +55,9 @@ def write_report(journal: Journal, ending: Ending, path: Path) -> None:
     }
     troubles = {"stalls": journal.stalls, "crashes": journal.crashes, "restarts": journal.restarts}
     report.update({name: value for name, value in troubles.items() if value})
+    standard_fixes = {CATALOGUE[found.code].fix for found in journal.findings}
     try:
-        path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+        write_shareable(path, report, journal.variables, public=standard_fixes)
     except OSError as error:
         journal.add(_unwritable(error))
 
@@ -72,12 +76,22 @@ def summarise(journal: Journal, ending: Ending) -> None:
     parts = [f"{outcome} after {total:.1f} s" + (f" ({split})" if split else "")]
     if journal.restarts:
         parts.append(plural(journal.restarts, "restart"))
+    if journal.methods_called:
+        usage = journal.device_usage()
+        parts += map(_describe_usage, usage)
+        if journal.process_peak_bytes and not any(one.peak_bytes for one in usage):
+            parts.append(f"peak memory {size(journal.process_peak_bytes)} in all")
     if journal.layers:
         fused = sum(layer.path == "fused" for layer in journal.layers.values())
         parts.append(f"{fused} of {plural(len(journal.layers), 'recurrent layer')} fused")
     codes = list(dict.fromkeys(found.code for found in journal.findings))
     parts.append(f"findings: {', '.join(codes)}" if codes else "no findings")
     say("surefit: " + "; ".join(parts))
+
+
+def _describe_usage(usage: DeviceUsage) -> str:
+    work = "rows not known" if usage.rows is None else plural(usage.rows, "row") if usage.rows else "idle"
+    return f"{usage.device} {work}" + (f", peak memory {size(usage.peak_bytes)}" if usage.peak_bytes else "")
 
 
 def _unwritable(error: OSError) -> Finding:

@@ -47,6 +47,8 @@ class Settings:
     """The GPUs' one model and driver, which key what is compiled for them. None if that isn't known."""
     warm_ups: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     """The command that has the driver compile a framework's kernels, for each framework that needs it."""
+    default_variables: tuple[str, ...] = ()
+    """The environment variables that Surefit may have set unasked. They give way to the script's defaults."""
     launched_at: float | None = None
     """When the launcher started the script, by `time.monotonic`, which all processes share."""
     events_file: str | None = None

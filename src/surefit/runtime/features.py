@@ -15,6 +15,7 @@ from surefit.protocol.settings import Settings
 from surefit.rnn.feature import FusedRnnLayers
 from surefit.runtime.heartbeat import Heartbeat
 from surefit.runtime.timings import Timings
+from surefit.runtime.usage import OwnLoopWarning, Usage
 from surefit.step_fusion.feature import StepFusion
 
 
@@ -37,6 +38,9 @@ def features(settings: Settings, backend: str, journal: Journal) -> list[Feature
         JaxJobExit(member) if member and backend == "jax" else None,
         # Its last check of a fit follows that fit's last checkpoint.
         consistency,
+        # They only look on, and must see each call, even one that a checkpoint skips.
+        OwnLoopWarning(settings, backend, journal),
+        Usage(settings, backend, journal),
         # It starts the stopwatch that step fusion fills.
         Timings(journal, fusion),
         # It corrects a step's number, so that those below see the steps as they are taken.

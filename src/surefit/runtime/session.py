@@ -17,6 +17,7 @@ from surefit.compat.imports import ImportWatcher
 from surefit.compat.switching import turn_on
 from surefit.findings import Finding, finding
 from surefit.protocol.backends import OLDEST_KERAS, backend_chosen, fallback_backend, is_installed, missing_backend
+from surefit.protocol.idle import warn_if_idle
 from surefit.protocol.journal import Journal
 from surefit.protocol.report import Ending, summarise, write_report
 from surefit.protocol.settings import BACKENDS, Settings
@@ -30,7 +31,7 @@ _BOUND_TO_KERAS = tuple(
     f"surefit.{start}"
     for start in (
         *("backends", "step_fusion", "checkpoints", "state", "rnn", "loop", "compat.keras_"),
-        *("runtime.features", "runtime.heartbeat", "runtime.timings", "runtime.old_keras"),
+        *("runtime.features", "runtime.heartbeat", "runtime.timings", "runtime.usage", "runtime.old_keras"),
         *("distributed.consistency", "distributed.draws", "distributed.job_exit", "distributed.output"),
         *("distributed.sketches", "distributed.verdicts"),
     )
@@ -73,6 +74,7 @@ class Session:
         self.detach()
         self.journal.send_timings()
         if not self.is_launched:
+            warn_if_idle(self.settings, self.journal)
             if self._report:
                 write_report(self.journal, Ending("disabled"), self._report)
             summarise(self.journal, Ending("disabled"))

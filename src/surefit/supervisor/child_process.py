@@ -1,4 +1,4 @@
-"""Starts a process so that nothing of it outlives the launcher, even a killed one.
+"""Starts a process so that nothing of it outlives a launcher that is killed.
 
 Its parent is a subreaper, named `script-guardian`, which adopts its orphans and stands outside the process group that a
 terminal or `kill` would hit. Should the guardian be killed itself, the launcher adopts them.
@@ -22,11 +22,11 @@ from pathlib import Path
 import psutil
 
 from surefit.protocol.journal import say
-from surefit.watchdog.processes import tree
+from surefit.watchdog.processes import living_descendants, tree
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _NAME = b"script-guardian"
-_LEFTOVERS_GET = ((0, 0.5), (signal.SIGTERM, 3.0), (signal.SIGKILL, 3.0))  # a signal, and seconds to heed it
+_SECONDS_TO_DIE = 3.0
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,6 @@ class Exit:
     status: int
     """The exit status, negative for a signal."""
     peak_bytes: int | None = None
-    leftovers: int = 0
-    """How many processes the script left running."""
 
 
 class ChildProcess:
@@ -83,6 +81,7 @@ class ChildProcess:
         return Exit(-signal.SIGKILL)
 
     def close(self) -> None:
+        """Dismisses the guardian. If the process has ended, the launcher adopts what it left; else all is killed."""
         with contextlib.suppress(OSError):
             self._socket.sendall(b".")
         self._messages.close()
@@ -92,7 +91,7 @@ class ChildProcess:
 
     def _kill_adopted(self) -> None:
         """Kills the orphans that the launcher has adopted, a generation at a time, as each is adopted in turn."""
-        spared, deadline = {*self._inherited, self._guardian}, time.monotonic() + _LEFTOVERS_GET[-1][1]
+        spared, deadline = {*self._inherited, self._guardian}, time.monotonic() + _SECONDS_TO_DIE
         while time.monotonic() < deadline and (adopted := {one.pid for one in psutil.Process().children()} - spared):
             for pid in adopted:
                 with contextlib.suppress(OSError):
@@ -117,8 +116,8 @@ def _take_own_name() -> None:
 def _guard(
     command: list[str], environment: dict[str, str], stderr: int, handed: Sequence[int], channel: socket.socket
 ) -> bool:
-    """Runs the command and ends what it leaves. Returns whether the launcher has died."""
-    goodbye = bytearray()
+    """Runs the command, and stays until the launcher has left. Returns whether the launcher has died."""
+    goodbye, has_ended = bytearray(), threading.Event()
 
     def tell(message: object) -> None:
         with contextlib.suppress(OSError):
@@ -127,7 +126,8 @@ def _guard(
     def kill_all_once_the_launcher_is_gone() -> None:
         with contextlib.suppress(OSError):
             goodbye.extend(channel.recv(1))
-        _signal_all(signal.SIGKILL)
+        if not (goodbye and has_ended.is_set()):
+            _kill_descendants()
 
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     for descriptor in handed:
@@ -153,35 +153,17 @@ def _guard(
     listener.start()
     while (ended := os.wait4(-1, 0))[0] != script.pid:
         pass
-    tell([os.waitstatus_to_exitcode(ended[1]), ended[2].ru_maxrss * 1024, _end_leftovers()])
+    has_ended.set()
+    tell([os.waitstatus_to_exitcode(ended[1]), ended[2].ru_maxrss * 1024])
     listener.join()  # the launcher has yet to read the folder
     return not goodbye
 
 
-def _end_leftovers() -> int:
-    """Ends what the script left running, and counts it. Some, such as a resource tracker, end by themselves."""
-    ended = 0
-    for number, seconds in _LEFTOVERS_GET:
-        deadline, is_sent = time.monotonic() + seconds, False
-        while _has_children() and time.monotonic() < deadline:
-            if number and (not is_sent or number == signal.SIGKILL):
-                ended, is_sent = max(ended, _signal_all(number)), True
-            time.sleep(0.02)
-    return ended
-
-
-def _has_children() -> bool:
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        return False
-    return True
-
-
-def _signal_all(number: int) -> int:
-    descendants = tree(os.getpid())[1:]
-    for process in descendants:
-        with contextlib.suppress(OSError):
-            os.kill(process.pid, number)
-    return len(descendants)
+def _kill_descendants() -> None:
+    """Kills until none is left, since one may fork just before it dies."""
+    deadline = time.monotonic() + _SECONDS_TO_DIE
+    while time.monotonic() < deadline and (alive := living_descendants()):
+        for process in alive:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.02)

@@ -5,8 +5,7 @@ import re
 import signal
 import socket
 
-from surefit.doctor.rules.words import size
-from surefit.findings import Finding, finding, plural
+from surefit.findings import Finding, finding, size
 from surefit.protocol.journal import Journal, say
 from surefit.protocol.report import Ending
 from surefit.supervisor.monitor import FAULTS, Outcome, report_causes
@@ -49,16 +48,10 @@ def ending_of(status: int, was_stopped: bool = False) -> Ending:
     return Ending("signal", 128 - status, signal_name(-status)) if status < 0 else Ending("exit", status)
 
 
-def report_leftovers(count: int) -> None:
-    if count:
-        say(f"surefit: ended {plural(count, 'leftover')} of the script's processes")
-
-
 def report_ending(outcome: Outcome, journal: Journal, rank: int | None = None) -> list[Finding]:
     """Reports a bad end, and returns its causes. `rank` is the process's, if the script ran in several."""
     who = "the script" if rank is None else f"rank {rank}"
     status, where, memory = outcome.exit.status, outcome.pulse.where(), _describe_memory(outcome)
-    report_leftovers(outcome.exit.leftovers)
     if not (outcome.exception if outcome.was_stopped else status):
         return []
     say(f"surefit: {who} ended {where}; {memory}")

@@ -1,7 +1,9 @@
 """Follows one of the script's processes from the launcher: its progress, memory, stacks and end."""
 
 import contextlib
+import functools
 import io
+import json
 import os
 import re
 import signal
@@ -13,8 +15,7 @@ from pathlib import Path
 import psutil
 
 from surefit.doctor.hardware import memory, nvml
-from surefit.doctor.rules.words import size
-from surefit.findings import Finding, describe_error, finding
+from surefit.findings import Finding, describe_error, finding, size
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import Settings
 from surefit.supervisor.child_process import Exit
@@ -173,14 +174,23 @@ class ProcessMonitor:
         self.usage, self.pulse, host = usage(pid), self.files.pulse.read(), psutil.virtual_memory()
         if self.usage.resident_bytes:
             self._resident, self._available = self.usage.largest_bytes, host.available
-        if self.detector is None or not psutil.pid_exists(pid):  # its leftovers are being ended
+        if self.detector is None or not psutil.pid_exists(pid):
             return None
         is_near_limit = self._limit and self.usage.resident_bytes > _NEARLY_FULL * self._limit
         if is_near_limit or host.percent > 100 * _NEARLY_FULL:  # the kernel kills without notice
             self._was_short_of_memory = True
             self.files.ask_for_stacks()
-        has_failed = self.files.has_exception()
-        return self.detector.observe(elapsed, self.pulse, self.usage, self.files.recent_stacks, has_failed)
+        files, take_stacks = self.files, functools.partial(self.take_stacks, pid)
+        return self.detector.observe(
+            elapsed, self.pulse, self.usage, files.recent_stacks, files.has_exception(), take_stacks
+        )
+
+    def take_stacks(self, pid: int) -> str:
+        """The stacks as of now. The writing of them doesn't count as a sign of life."""
+        stacks = self.files.take_stacks(pid)
+        if self.detector:
+            self.detector.ignore_usage(usage(pid))
+        return stacks
 
     def report(self, verdict: StallKind, stacks: str, did: str, journal: Journal) -> None:
         seconds = self.detector.without_progress if self.detector else 0.0
@@ -203,6 +213,16 @@ class ProcessMonitor:
             self._available,
             was_out_of_memory,
         )
+
+
+def processes_in(folder: Path) -> dict[int, dict[str, str]]:
+    """The script's processes that had their files below `folder`: each one's id, and the variables that it set."""
+    found = {}
+    for path in folder.rglob("process.json"):
+        with contextlib.suppress(OSError, ValueError):
+            pid, variables = json.loads(path.read_bytes())
+            found[pid] = variables
+    return found
 
 
 def find_causes(log: bytes) -> list[Finding]:

@@ -75,12 +75,14 @@ class Restarts:
         """Why another start is of no use. In a job node 0 is asked, and the others only `learn`."""
         return self._why_give_up(failure, self.learn(failure)) if self._most else None
 
-    def goes_on(self, result: AttemptResult, is_interrupted: Callable[[], object]) -> bool:
+    def goes_on(self, result: AttemptResult, is_interrupted: Callable[[], object], clear: Callable[[], None]) -> bool:
+        """Whether to start again. If so, it first calls `clear`, to end what the failed start has left."""
         if not self._most or is_interrupted() or not result.has_failed:
             return False
         if result.give_up_reason:
             self._journal.add(finding("restart-given-up", "not restarting the script", seen=result.give_up_reason))
             return False
+        clear()
         self._await_gpu_memory(is_interrupted)
         if is_interrupted():
             return False

@@ -12,12 +12,14 @@ from pathlib import Path
 
 from surefit.findings import RefusalError, plain
 from surefit.protocol import checkpoints
+from surefit.protocol.idle import warn_if_idle
 from surefit.protocol.journal import Journal, say
 from surefit.protocol.report import Ending, check_report_path, summarise, write_report
-from surefit.protocol.settings import Settings
+from surefit.protocol.settings import SETTINGS_VARIABLE, Settings
 from surefit.supervisor.child_process import ChildProcess, Exit
 from surefit.supervisor.crash import ending_of, report_ending
-from surefit.supervisor.monitor import TO_STOP, Outcome, ProcessFiles, ProcessMonitor, watchdog_failed
+from surefit.supervisor.leftovers import Leftovers
+from surefit.supervisor.monitor import TO_STOP, Outcome, ProcessFiles, ProcessMonitor, processes_in, watchdog_failed
 from surefit.supervisor.nodes.layout import KEPT_TO_ONE_PROCESS, NodeLayout, choose_layout, corrected_layout
 from surefit.supervisor.nodes.place import ClusterSpec
 from surefit.supervisor.plan import LaunchPlan, plan_launch
@@ -28,6 +30,7 @@ from surefit.watchdog.stall import StallKind
 
 _WRONG_USAGE = 2
 _STDIN, _STDERR = 0, 2
+_DEFAULTS_IN_A_JOB = ("OMP_NUM_THREADS", "PYTHONHASHSEED")
 
 
 def supervise(arguments: Sequence[str], settings: Settings, cluster: ClusterSpec, report: str | None) -> int:
@@ -70,13 +73,13 @@ def _has_the_terminal() -> bool:
 
 def _run(arguments: Sequence[str], settings: Settings, cluster: ClusterSpec, journal: Journal) -> Ending:
     signals, restarts = SignalRelay(), Restarts(settings.restarts, settings.checkpoint_dir, journal)
-    result = None
-    while result is None or restarts.goes_on(result, lambda: signals.asked_to_end):
+    leftovers, result = Leftovers(), None
+    while result is None or restarts.goes_on(result, lambda: signals.asked_to_end, leftovers.end):
         with tempfile.TemporaryDirectory(prefix="surefit-", ignore_cleanup_errors=True) as folder:
             files = ProcessFiles(Path(folder))
             own = files.named_in(dataclasses.replace(settings, launched_at=time.monotonic()))
             try:
-                plan = plan_launch(arguments, own, os.environ, journal, restarts.advice)
+                plan = _with_defaults_named(plan_launch(arguments, own, os.environ, journal, restarts.advice))
                 layout = choose_layout(plan, cluster, journal)
                 in_job = layout and _run_job(plan, layout, files, journal, signals, restarts)
             except RefusalError as refusal:
@@ -85,7 +88,26 @@ def _run(arguments: Sequence[str], settings: Settings, cluster: ClusterSpec, jou
                 journal.add(refusal.finding)  # the script has run, and so the run ends as that did
                 break
             result = in_job or _run_alone(plan, files, journal, signals, restarts)
+            processes = processes_in(files.folder)
+        journal.variables += [variable for added in processes.values() for variable in added.items()]
+        leftovers.add_scripts(processes)
+        # After its own exit, even with an error, Python has ended its workers. What is left is meant to go on.
+        if result.ending.how != "exit" or (in_job and result.has_failed):
+            leftovers.end()
+    if result.ending == Ending("exit", 0):
+        warn_if_idle(settings, journal)
     return result.ending
+
+
+def _with_defaults_named(plan: LaunchPlan) -> LaunchPlan:
+    """Names the variables that the user didn't set. What an option such as `--devices` sets counts as the user's."""
+    settings, users = plan.settings, {*os.environ, SETTINGS_VARIABLE, "PYTHONPATH"}
+    if settings.backend:
+        users.add("KERAS_BACKEND")
+    if settings.visible_gpus or settings.cpu_devices:
+        users.update(("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"))
+    names = tuple(sorted({*plan.environment, *_DEFAULTS_IN_A_JOB} - users))
+    return plan.with_settings(dataclasses.replace(settings, default_variables=names))
 
 
 def _run_job(

@@ -1,11 +1,14 @@
 """Relays the script's stderr, and keeps its end for the reports."""
 
 import contextlib
+import math
 import os
 import re
 import select
+import shutil
 import termios
 import threading
+import time
 import tty
 
 _STDERR = 2
@@ -28,7 +31,7 @@ class StderrRelay:
             tty.setraw(self.scripts_end)  # the real terminal translates line ends
             self._copy_size()
         self._tail = bytearray()
-        self._is_finishing = False
+        self._deadline = math.inf
         self._thread = threading.Thread(target=self._relay, daemon=True)
 
     @property
@@ -49,14 +52,18 @@ class StderrRelay:
         self._thread.start()
 
     def finish(self) -> None:
-        self._is_finishing = True
+        """Passes on the rest of the output of a process that has ended."""
+        self._deadline = time.monotonic() + _POLL_SECONDS
         self._thread.join()
         os.close(self._source)
 
     def _relay(self) -> None:
+        source = select.poll()
+        source.register(self._source, select.POLLIN)
         while True:
-            was_finishing = self._is_finishing
-            if select.select([self._source], [], [], _POLL_SECONDS)[0]:
+            is_late = time.monotonic() > self._deadline
+            events = dict(source.poll(0 if is_late else 1000 * _POLL_SECONDS)).get(self._source, 0)
+            if events:
                 try:
                     chunk = os.read(self._source, _CHUNK_BYTES)
                 except OSError:  # that is how a terminal says that its other end is closed
@@ -66,10 +73,21 @@ class StderrRelay:
                 self._tail += chunk
                 del self._tail[:-_KEPT_BYTES]
                 self._pass_on(chunk)
-            elif was_finishing:  # a process that can't be killed still holds the other end
-                return
             elif self._is_terminal:
                 self._copy_size()
+            if is_late and not events & select.POLLHUP:
+                self._hand_over()
+                return
+
+    def _hand_over(self) -> None:
+        """Leaves the copying to `cat`, for a process that the script left running. A closed pipe would kill that."""
+        streams = [
+            (os.POSIX_SPAWN_DUP2, self._source, 0),
+            (os.POSIX_SPAWN_DUP2, _STDERR, 1),
+            (os.POSIX_SPAWN_OPEN, _STDERR, os.devnull, os.O_WRONLY, 0),
+        ]
+        with contextlib.suppress(OSError):
+            os.posix_spawn(shutil.which("cat") or "/bin/cat", ["cat"], {}, file_actions=streams, setsid=True)
 
     def _pass_on(self, chunk: bytes) -> None:
         with self._lock:

@@ -1,6 +1,7 @@
 """Measures what a process and its descendants are doing."""
 
 import contextlib
+import os
 from dataclasses import dataclass
 
 import psutil
@@ -41,6 +42,16 @@ def tree(pid: int) -> list[psutil.Process]:
         return [process, *process.children(recursive=True)]
     except psutil.Error:
         return []
+
+
+def living_descendants() -> list[psutil.Process]:
+    """This process's descendants, less those that have ended and wait to be reaped."""
+    living = []
+    for process in tree(os.getpid())[1:]:
+        with contextlib.suppress(psutil.Error):
+            if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                living.append(process)
+    return living
 
 
 def _page_faults(pid: int) -> int:

@@ -1,7 +1,7 @@
 """Reports a stall, and reads what the process waits for from its threads' stacks, as faulthandler prints them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from surefit.findings import finding, plain
@@ -29,6 +29,7 @@ _COMPILES = re.compile(r"in backend_compile|/func_graph\.py|/jax/_src/(compiler|
 _RUNS_IN_A_GRAPH = re.compile(r"/script_ops\.py")
 _FEEDS_A_GRAPH = re.compile(r"/from_generator_op\.py")
 _RUNS_A_CALLBACK = re.compile(r"/callback_list\.py")
+_LOOKS_AT_A_CALLBACK = 3
 DATA_OR_A_LAYER = "data or a layer's Python function"
 ON_THE_HOST = ("the compiler", "a callback", "data", DATA_OR_A_LAYER)
 ON_THE_DEVICES = ("a device", "a collective", "a device or a collective")
@@ -48,8 +49,7 @@ StallKind = Literal["stalled", "overdue"]
 
 def waiting_for(stacks: str, caller: int = 0) -> str | None:
     """What the thread `caller` waits for, or else the main one, which comes last."""
-    others = _THREAD.split(stacks)
-    own = others.pop(next((index for index, one in enumerate(others) if f"hread 0x{caller:016x} " in one), -1))
+    own, others = _split(stacks, caller)
     if _COMPILES.search(own):
         return "the compiler"
     found = next((name for line in own.splitlines() for name, sign in _SIGNS.items() if re.search(sign, line)), None)
@@ -59,6 +59,24 @@ def waiting_for(stacks: str, caller: int = 0) -> str | None:
     if found == "a callback":  # Keras runs some on threads of their own, which may in turn wait for the device
         return next((waiting_for(other) for other in others if _RUNS_A_CALLBACK.search(other)), found)
     return found
+
+
+def works_in_a_callback(take_stacks: Callable[[], str], caller: int) -> bool:
+    """Whether the thread `caller` is in a callback, and not held there by a device or its peers."""
+    own, _ = _split(stacks := take_stacks(), caller)
+    if not _RUNS_A_CALLBACK.search(own):
+        return False
+    # A callback that calls the model in a loop mostly waits for the device, but not always at the same line.
+    return waiting_for(stacks, caller) not in ON_THE_DEVICES or any(
+        _split(take_stacks(), caller)[0] not in (own, "") for _ in range(_LOOKS_AT_A_CALLBACK)
+    )
+
+
+def _split(stacks: str, caller: int) -> tuple[str, list[str]]:
+    """The stack of the thread `caller`, and those of the others."""
+    others = _THREAD.split(stacks)
+    own = others.pop(next((index for index, one in enumerate(others) if f"hread 0x{caller:016x} " in one), -1))
+    return own, others
 
 
 def progress_fields(pulse: Pulse) -> dict[str, Any]:
@@ -95,6 +113,9 @@ def report_stall(
     if verdict == "stalled":
         journal.add_event(finding("run-stalled", f"no progress {when}", seen=evidence, did=did, fix=fix))
         journal.stalls.append({**progress_fields(pulse), "seconds": seconds, "waiting_for": waits, "stacks": stacks})
+    elif waits == "a callback":
+        fix = "nothing, if it is meant to take this long; `--stall-after` sets a limit"
+        journal.add_event(finding("run-overdue", f"no step {when}", seen=evidence, did="waiting for it", fix=fix))
     else:
         journal.add_event(finding("run-overdue", f"no step or output {when}", seen=evidence))
     say_stacks(stacks)

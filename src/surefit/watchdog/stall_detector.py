@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from surefit.watchdog.processes import Usage
 from surefit.watchdog.pulse import Pulse
-from surefit.watchdog.stall import ON_THE_HOST, StallKind, waiting_for
+from surefit.watchdog.stall import ON_THE_HOST, StallKind, waiting_for, works_in_a_callback
 
 LEAST_SECONDS = 120.0
 NOTICE_SECONDS = 600.0
@@ -70,9 +70,18 @@ class StallDetector:
         return self._fixed or max(LEAST_SECONDS, _GAPS * max(self._longest_gap, self._first_gap, start))
 
     def observe(
-        self, elapsed: float, pulse: Pulse, usage: Usage, stacks: Callable[[], str], has_failed: bool = False
+        self,
+        elapsed: float,
+        pulse: Pulse,
+        usage: Usage,
+        stacks: Callable[[], str],
+        has_failed: bool = False,
+        fresh_stacks: Callable[[], str] | None = None,
     ) -> StallKind | None:
-        """Takes in a sample, `elapsed` seconds after the last. Each verdict is given once, until there is progress."""
+        """Takes in a sample, `elapsed` seconds after the last. Each verdict is given once, until there is progress.
+
+        `stacks` may lag by a sample, if `fresh_stacks` doesn't. That is called only as the process falls quiet.
+        """
         earlier, self._pulse = self._pulse, pulse
         had_failed, self._has_failed = self._has_failed, has_failed
         if pulse != earlier:
@@ -82,6 +91,7 @@ class StallDetector:
             self._without_work, self._without_output = _IdlePeriod(usage), _IdlePeriod(usage)
             return None
 
+        was_quiet = self.is_quiet
         self.without_progress += elapsed
         self._without_work.add(elapsed, usage)
         self._without_output.add(elapsed, usage)
@@ -89,8 +99,11 @@ class StallDetector:
             self._without_work.end()
         if self._without_output.works_heavily or self._without_output.writes:
             self._without_output.end()
+        is_excused = self.is_quiet and not was_quiet and self._may_wait(fresh_stacks or stacks)
+        if is_excused:
+            self._without_work.end()
 
-        verdict = self._verdict()
+        verdict = "overdue" if is_excused else self._verdict()
         if verdict is None or self._told in (verdict, "stalled"):
             return None
         self._told = verdict
@@ -124,6 +137,11 @@ class StallDetector:
             return False
         # A thread that waits for a hung GPU spins, so in a step a busy CPU proves nothing.
         return pulse.awaits_first_step or not pulse.is_in_keras or waiting_for(stacks(), pulse.caller) in ON_THE_HOST
+
+    def _may_wait(self, stacks: Callable[[], str]) -> bool:
+        """Whether it is in a callback, whose time only the user may limit. That counts as work, so its peers wait."""
+        is_limited = self._fixed or self._has_failed
+        return not is_limited and self._pulse.is_in_keras and works_in_a_callback(stacks, self._pulse.caller)
 
     def _allows(self, factor: int) -> bool:
         return self.without_progress < max(LEAST_SECONDS, factor * self.seconds)

@@ -19,7 +19,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from surefit.backends.jax import interrupts, traces, weights
+from surefit.backends.jax import interrupts, traces, usage, weights
 from surefit.backends.jax.parallel import batches
 from surefit.backends.jax.parallel.layout import Placement, Placer, one_device_for
 from surefit.backends.jax.unplaced import Unplaced
@@ -151,11 +151,11 @@ class Step:
             outputs, state, self.program = self._trial(self.program, state, batch, self._state_placement)
             self.program.proven_shapes.add(shapes)
             self._programs[self._asked_for] = self.program
-            return outputs, state
-
-        with self._handover:
-            outputs, state = self.program.run(state, iter((batch,)))
-            keras_jax.update_state(self._model, state)
+        else:
+            with self._handover:
+                outputs, state = self.program.run(state, iter((batch,)))
+                keras_jax.update_state(self._model, state)
+        usage.count(batch, self.program.route.placement.devices)
         return outputs, state
 
     def _first_route(self, placement: Placement) -> _Route:

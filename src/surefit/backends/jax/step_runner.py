@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from surefit.backends.jax import interrupts, step_loop
+from surefit.backends.jax import interrupts, step_loop, usage
 from surefit.backends.jax.step import Step, shapes_of
 from surefit.backends.jax.unplaced import Unplaced, stack
 from surefit.compat import keras_jax, keras_loop
@@ -200,6 +200,7 @@ class JaxRunner(Runner):
             (outputs, epoch.finite_steps), state = loop.run(state, staged)
             keras_jax.update_state(epoch.call.model, state)
         self._in_flight = epoch.finite_steps
+        usage.count(staged[0], step.program.route.placement.devices, len(batches))
         self._device_seconds = len(batches) * (loop.profile.typical.hidden if loop.profile.typical else 0.0)
         self.judge(epoch, loop.profile, len(batches))
         predicts = epoch.call.phase == "predict"

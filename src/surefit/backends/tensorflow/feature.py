@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from surefit.backends.feature import BackendFeature, Sharing
-from surefit.backends.tensorflow import validation
+from surefit.backends.tensorflow import usage, validation
 from surefit.backends.tensorflow.parallel import mirrors, splitting
 from surefit.backends.tensorflow.parallel.arrays import HostArrays
 from surefit.backends.tensorflow.parallel.devices import Placement, Placer
@@ -94,7 +94,10 @@ class TensorFlowFeature(BackendFeature):
         self._calls[call] = own
         try:
             with self._kernels.during(scope):
-                return proceed(call)
+                result = proceed(call)
+            if not (call.has_loop or call.rows):
+                usage.count(call.arguments["x"])
+            return result
         finally:
             del self._calls[call]
 

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from surefit.backends.splitting_findings import report_whole_layers, warn_of_overflows
+from surefit.backends.tensorflow import usage
 from surefit.backends.tensorflow.parallel import mirrors
 from surefit.backends.tensorflow.parallel.devices import Placement
 from surefit.backends.tensorflow.parallel.splitting import RetraceHints, Splitter
@@ -35,6 +36,7 @@ class SplittingStrategy:
         home = tf.device(placement.devices[0]) if placement.strategy else contextlib.nullcontext()
         with mirrors.as_one_device(placement.strategy), home:
             data = tf.nest.map_structure(_gather, data)
+            usage.begin_step(data)
             if len(placement.devices) == 1:
                 return step(data)
             if self._model.run_eagerly or self._model.jit_compile or tf.executing_eagerly():
@@ -79,6 +81,7 @@ class SplittingStrategy:
                 return program
 
     def _report_split(self, splitter: Splitter) -> None:
+        usage.note_devices(len(self._placement.devices))
         if splitter.draws_random_numbers:
             summary = f"{self._model.name} draws other random numbers than it would on one device"
             seen = "dropout or noise, which each device draws for its own rows"

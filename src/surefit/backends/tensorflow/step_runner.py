@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from surefit.backends.tensorflow import usage
 from surefit.backends.tensorflow.step_loop import Loop
 from surefit.compat import keras_loop, keras_tensorflow
 from surefit.step_fusion.epoch import Epoch
@@ -98,7 +99,9 @@ class TensorFlowRunner(Runner):
         return epoch.kind, *(tuple(getattr(leaf, "shape", ())) for leaf in tf.nest.flatten(batch))
 
     def _single(self, epoch: Epoch, batch: Any) -> Any:
-        return self.function([batch] if epoch.call.phase == "predict" else iter([batch]))
+        outputs = self.function([batch] if epoch.call.phase == "predict" else iter([batch]))
+        usage.count(batch)
+        return outputs
 
     def _sample(self, epoch: Epoch, profile: StepProfile) -> None:
         """Times a step. TensorFlow computes in its own threads, so this one's time is Python's or the input's."""
@@ -125,6 +128,7 @@ class TensorFlowRunner(Runner):
     def _fused(self, epoch: Epoch, loop: Loop, profile: StepProfile, first: Any, most: int) -> Any:
         result = loop.run(epoch.batches, first, most)
         epoch.took(result.steps)
+        usage.count(first, result.steps)
         epoch.call.stopwatch.waiting_for_data += float(result.reading_seconds)
         epoch.finite_steps = result.finite_steps
         if result.has_batch:

@@ -11,6 +11,7 @@ from surefit.backends.feature import BackendFeature, Sharing
 from surefit.compat import hooks, keras_common, keras_torch, torch_internals
 from surefit.compat.hooks import Function
 from surefit.findings import finding
+from surefit.loop.rows import count_rows, rows_in
 from surefit.rnn.feature import FusedRnnLayers
 from surefit.rnn.scope import StepScope
 
@@ -85,6 +86,7 @@ class _Step:
         if self._names is None:  # looked up once, since the steps are short and bound by Python
             self._devices = (keras.ops.zeros(()).device,)
         scope = StepScope(self._model, self._phase, self._devices, self._stock_because, names=self._names)
+        count_rows([sum(map(rows_in, data))])
         with self._kernels.during(scope):
             self._names = scope.names
             return self._function(data)

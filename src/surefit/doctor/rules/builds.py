@@ -17,10 +17,10 @@ from surefit.doctor.builds.toolkits import (
 )
 from surefit.doctor.hardware import visibility
 from surefit.doctor.machine import Capability
-from surefit.doctor.rules.words import gpu_names, size
+from surefit.doctor.rules.words import gpu_names
 from surefit.doctor.snapshot import Snapshot
 from surefit.doctor.software.facts import dotted
-from surefit.findings import Severity, finding
+from surefit.findings import Severity, finding, size
 
 _AGAIN = "makes every start do it again"
 _JIT_SWITCHES = {"CUDA_DISABLE_PTX_JIT": "forbids that", "CUDA_CACHE_DISABLE": _AGAIN}

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from surefit.doctor.advice import Advice, Remedy
 from surefit.doctor.machine import FELL_OFF_THE_BUS, Gpu
-from surefit.doctor.rules.words import as_remembered, gpu_names, size
+from surefit.doctor.rules.words import as_remembered, gpu_names
 from surefit.doctor.snapshot import Probe, Snapshot
-from surefit.findings import Finding, Severity, finding
+from surefit.findings import Finding, Severity, finding, size
 
 _UNCORRECTABLE = {48, 95}  # Xids
 _LEAST_FREE_BYTES = 1 << 30  # a context, and the handles of cuBLAS and cuDNN, take about half of that

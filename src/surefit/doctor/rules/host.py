@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from surefit.doctor.advice import Advice, Remedy
-from surefit.doctor.rules.words import size
 from surefit.doctor.snapshot import Snapshot
-from surefit.findings import finding, plural
+from surefit.findings import finding, plural, size
 
 _LEAST_SHARED_BYTES = 256 << 20  # Docker's default is 64 MiB
 _LEAST_MEMORY_BYTES = 4 << 30  # a framework with CUDA's libraries takes much of that before any data

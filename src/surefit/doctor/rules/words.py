@@ -1,13 +1,9 @@
-"""How findings spell GPUs, sizes and what is only remembered."""
+"""How findings spell GPUs, and what is only remembered."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
 from surefit.findings import Finding
-
-
-def size(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count >> 20} MiB"
 
 
 def gpu_names(indices: Iterable[int]) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from surefit.findings import RefusalError, finding
 from surefit.protocol.journal import Journal, say
 from surefit.protocol.report import Ending
-from surefit.supervisor.crash import ending_of, report_leftovers
+from surefit.supervisor.crash import ending_of
 from surefit.supervisor.monitor import TO_STOP
 from surefit.supervisor.nodes.failure_detector import FailureDetector, node_lost
 from surefit.supervisor.nodes.layout import NodeLayout, one_process_only
@@ -77,7 +77,7 @@ class JobAttempt:
         if peers:
             peers.own.has_left = True
             peers.publish()
-            report_leftovers(peers.agent.close())
+            peers.agent.close()
 
     def _send_signal(self, number: int) -> None:
         if self._node and self._node.has_started:

@@ -24,10 +24,9 @@ from surefit.supervisor.nodes.status import Fault, JobInfo, RankStatus, Verdict
 from surefit.supervisor.plan import LaunchPlan
 from surefit.supervisor.restarts import Failure
 from surefit.supervisor.stderr import StderrRelay
-from surefit.watchdog.processes import usage
 from surefit.watchdog.stall import StallKind, progress_fields, waiting_for
 
-_FROM_EVERY_PROCESS = ("finding", "layer", "platform")
+_FROM_EVERY_PROCESS = ("finding", "layer", "platform", "usage")
 # What gloo, NCCL, torch's store and XLA say in one process when another has gone.
 _LOST_PEER = (
     r"gloo/transport/[^\n]*(Connection (closed|reset|refused)|Broken pipe|Read error|Socket closed|[Tt]imed out)"
@@ -91,8 +90,7 @@ class Rank:
     def take_stacks(self) -> str:
         assert self.pid is not None
         assert self.monitor.detector
-        stacks = self.files.take_stacks(self.pid)
-        self.monitor.detector.ignore_usage(usage(self.pid))
+        stacks = self.monitor.take_stacks(self.pid)
         self.stacks = stacks if self.monitor.detector.is_quiet else None
         return stacks
 
@@ -248,9 +246,8 @@ class Node:
 
     def _poll(self, elapsed: float) -> None:
         running = [rank for rank in self.ranks if rank.runs]
-        first, *_ = [rank.poll(elapsed) for rank in running]
-        if first == "overdue":  # the others are then overdue too, or at work
-            running[0].monitor.report(first, running[0].take_stacks(), "", self._journal)
+        if overdue := [rank for rank in running if rank.poll(elapsed) == "overdue"]:
+            overdue[0].monitor.report("overdue", overdue[0].take_stacks(), "", self._journal)
         if quiet := [rank for rank in running if rank.needs_stacks]:
             with ThreadPoolExecutor(len(quiet)) as pool:  # each can take seconds, in which this node is silent
                 list(pool.map(Rank.take_stacks, quiet))

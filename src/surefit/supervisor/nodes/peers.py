@@ -29,7 +29,7 @@ _PUBLISH_SECONDS = 0.25
 _POLL_SECONDS = 0.1
 _LONGEST_TICK = 2.0
 _SECONDS_TO_SEND = 5.0
-_SECONDS_TO_END = 10.0  # the guardian may take 6.5 to end what is left
+_SECONDS_TO_END = 10.0
 
 
 class AgentClient:
@@ -81,14 +81,13 @@ class AgentClient:
         last = self._log.read_text(errors="replace").strip().rpartition("\n")[2] if self.ended.status > 0 else ""
         return f"Surefit's agent {describe_status(self.ended.status)}" + (f": {last}" if last else "")
 
-    def close(self) -> int:
-        """Ends the agent and all that is left of the script. Returns how many processes that was."""
+    def close(self) -> None:
+        """Ends the agent."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
         self.ended = self.ended or self._process.wait(_SECONDS_TO_END)
         self._socket.close()
         self._process.close()
-        return self.ended.leftovers if self.ended and len(self.exits) == len(self.pids) else 0
 
     def send(self, kind: str, content: object) -> None:
         with contextlib.suppress(OSError):  # `receive` finds that it has ended, and the other nodes that it is silent

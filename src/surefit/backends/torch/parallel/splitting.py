@@ -24,6 +24,7 @@ from surefit.backends.torch.parallel.weights import Weights
 from surefit.compat import hooks, keras_common, keras_torch, torch_internals
 from surefit.compat.hooks import Function
 from surefit.findings import describe_error, finding
+from surefit.loop.rows import keep_share
 from surefit.protocol.journal import Journal
 
 _MOST_DEVIATIONS = 3
@@ -85,6 +86,8 @@ class Splitter(CallHandler):
                 reason = f"it fails when it is split: {describe_error(error)}"
                 plan = self._plans[key] = Plan(PlanNode(layer, "whole", reason=reason), plan.window)
                 break
+        if plan.root.how != "whole":
+            keep_share(plan.window.size - plan.window.repeats, plan.window.rows)
         self._report(plan.whole_layers)  # only now is a trace's failure known not to be the script's own
         return results
 
