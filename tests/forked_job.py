@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
 
 def in_job(size, work, **settings):
     """Each process's outcome of `work()`."""
-    listener = listen("127.0.0.1", 0, True)
+    listener = listen("127.0.0.1", 0)
     port, forks = listener.getsockname()[1], multiprocessing.get_context("fork")
     processes, lines = [], []
     try:

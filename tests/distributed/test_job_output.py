@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from threaded_job import MemoryStore, in_each, members
 
-from surefit.distributed.output import access_order
+from surefit.distributed import access_order
 from surefit.distributed.output.files import Files
 from surefit.protocol.journal import Journal
 

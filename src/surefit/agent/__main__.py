@@ -17,7 +17,7 @@ from types import ModuleType
 from surefit.compat.stores import KeyValueStore
 from surefit.findings import describe_error
 from surefit.protocol.agent import AgentConfig, Worker, encode
-from surefit.protocol.job import listen
+from surefit.protocol.job import listen, listening_address
 
 _POLL_SECONDS = 0.05
 _SECONDS_FOR_THE_LAST_STATUS = 2.0
@@ -67,13 +67,13 @@ class Agent:
     def _run_store(self) -> None:
         config = self._config
         try:
-            listener = listen(config.host, config.port, config.is_on_loopback) if config.hosts_store else None
+            listener = listen(config.host, config.port) if config.hosts_store else None
         except OSError as error:
             self._send("cannot-listen", error.strerror or str(error))
             return
         self._backend = importlib.import_module(f"surefit.agent.on_{config.backend}")
         if listener:
-            host = config.host if config.is_on_loopback else "127.0.0.1"
+            host = listening_address(config.host) or "127.0.0.1"
             config = dataclasses.replace(config, host=host, port=listener.getsockname()[1])
             self._server = self._backend.start_store(config, listener)
         try:

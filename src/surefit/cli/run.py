@@ -18,7 +18,7 @@ def _gpu_numbers(context: click.Context, option: click.Parameter, text: str | No
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--devices", metavar="0,2", callback=_gpu_numbers, help="The GPUs to use. Default: all visible ones.")
+@click.option("--devices", metavar="0,2", callback=_gpu_numbers, help="The GPUs to use. Default: all; on torch, one.")
 @click.option("--cpu-devices", type=int, metavar="N", help="Use N virtual CPU devices and no GPU.")
 @click.option("--backend", type=click.Choice(BACKENDS), help="The Keras backend, whatever the script sets.")
 @click.option("--python", metavar="PATH", help="The script's interpreter. Default: Surefit's own.")

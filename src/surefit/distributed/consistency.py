@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import functools
 import json
+import multiprocessing
 import platform
 import sys
 import threading
@@ -21,7 +22,7 @@ import numpy as np
 
 from surefit.compat import hooks, keras_common, keras_output
 from surefit.compat.hooks import Function
-from surefit.distributed import output, sketches
+from surefit.distributed import output, rank_variables, sketches
 from surefit.distributed.barriers import PeerLeftError, gather_and_decide, have_all_failed, leave
 from surefit.distributed.sketches import Sample, Sketch
 from surefit.distributed.store import KeyValueStore, store_of
@@ -267,8 +268,10 @@ class ConsistencyCheck(Feature):
         if verdict.topic:
             summary = f"rank {verdict.rank} differs from rank 0 in its {TOPICS[verdict.topic]}, at {place}"
             code = "peers-disagree-on-data" if verdict.topic == "data" else "peers-disagree"
-            did = "stopping, since the numbers would be wrong"
-            self._journal.add(finding(code, summary, seen=verdict.seen, did=did))
+            seen, did = verdict.seen, "stopping, since the numbers would be wrong"
+            if verdict.topic == "data" and (names := rank_variables.read()):
+                seen += f"\nthe script reads {' and '.join(names)}, and may shard its data by rank"
+            self._journal.add(finding(code, summary, seen=seen, did=did))
             self._has_stopped = True
             raise SystemExit(2)
 
@@ -292,7 +295,9 @@ def _place_of(call: _CheckedCall) -> str:
 
 def _runs_in_threads(source: Any) -> bool:
     if isinstance(source, keras.utils.PyDataset):
-        return bool(source.workers > 1 or source.use_multiprocessing)
+        # Only forked workers show whether they have read their rank.
+        start = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+        return bool(start == "fork" if source.use_multiprocessing else source.workers > 1)
     return any(kind.__module__.startswith(keras_common.TF_DATA_CODE) for kind in type(source).__mro__)
 
 
@@ -308,7 +313,8 @@ def _of_arguments(arguments: dict[str, Any]) -> dict[str, Sketch]:
     for name in sorted(arguments.keys() - _ONLY_SHOWN):
         for position, leaf in enumerate(keras.tree.flatten(arguments[name])):
             if position < sketches.FEW:  # a list of numbers has a leaf for each
-                found[f"{name}[{position}]" if position else name] = Sample(leaf, sketches.MANY).sketch()
+                sample = Sample(leaf, sketches.MANY, reads_all=False)  # it may lie on disk, and its batches are read
+                found[f"{name}[{position}]" if position else name] = sample.sketch()
     return found
 
 

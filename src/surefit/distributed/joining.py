@@ -4,44 +4,55 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
-from typing import NoReturn
 
 from surefit.compat import hooks
 from surefit.compat.hooks import Function
 from surefit.compat.imports import ImportWatcher
 from surefit.compat.switching import turn_on
-from surefit.distributed import seeding
-from surefit.distributed.store import own_address
+from surefit.distributed import rank_variables, seeding, trackers
+from surefit.distributed.gate import open_gate
+from surefit.distributed.shared_writes import WriteWatcher
+from surefit.distributed.store import keep_nccl_to, own_address
 from surefit.findings import finding
-from surefit.protocol.job import MISJUDGED, Member, address
+from surefit.protocol.job import MISJUDGED, Member, address, listening_address
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import Settings
 
 _FOR_EVER = 10**6  # seconds: the launcher ends a wait, and can say whom it was for
 
 
-def watch_imports(member: Member, journal: Journal) -> None:
-    """Seeds each library and joins JAX's job as the script imports them.
+def watch_script(member: Member, journal: Journal) -> None:
+    """Watches what the script reads and writes, and prepares each library for the job as the script imports it.
 
     Nothing here is undone: a forked data worker must draw as its counterparts do.
     """
 
-    def seed(seeder: seeding.Seeder, module: ModuleType) -> None:
-        turn_on(f"one seed for {module.__name__}", lambda: seeder(module) and None, journal)
+    def prepare(purpose: str, action: Callable[[ModuleType], object], module: ModuleType) -> None:
+        def install() -> None:
+            action(module)
+
+        turn_on(f"{purpose} {module.__name__}", install, journal)
 
     @contextlib.contextmanager
     def afterwards(action: Callable[[ModuleType], object], module: ModuleType) -> Iterator[None]:
         yield
         action(module)
 
-    after: dict[str, Callable[[ModuleType], object]] = {
-        name: functools.partial(seed, seeder) for name, seeder in seeding.seeders(member.seed).items()
+    rank_variables.watch(functools.partial(open_gate, member))
+    writes = WriteWatcher(member, journal)
+    writes.start()
+    purposes: dict[str, Mapping[str, Callable[[ModuleType], object]]] = {
+        "one seed for": seeding.seeders(member.seed),
+        "one process's logging in": trackers.silencers(member),
+        "watching the files of": writes.preparers(),
     }
+    for purpose, actions in purposes.items():
+        after = {name: functools.partial(prepare, purpose, action) for name, action in actions.items()}
+        ImportWatcher({name: functools.partial(afterwards, action) for name, action in after.items()}).start()
     if member.backend == "jax":
-        after["jax"] = functools.partial(_join_jax, member=member)
-    ImportWatcher({name: functools.partial(afterwards, action) for name, action in after.items()}).start()
+        ImportWatcher({"jax": functools.partial(afterwards, functools.partial(_join_jax, member=member))}).start()
 
 
 def _join_jax(jax: ModuleType, member: Member) -> contextlib.ExitStack:
@@ -49,38 +60,42 @@ def _join_jax(jax: ModuleType, member: Member) -> contextlib.ExitStack:
     from surefit.compat import jax_distributed
 
     def listen_towards_the_coordinator(original: Function) -> Function:
-        return lambda **options: original(**{"hostname": own_address(member), **options})
+        def make_gloo(**options: object) -> object:
+            keep_nccl_to(hostname := own_address(member))  # JAX is starting its backends
+            return original(**{"hostname": hostname, **options})
+
+        return make_gloo
 
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
-    where = address(member.host, member.port)
+    own = listening_address(member.host) if member.leads else None
     jax.distributed.initialize(
-        where,
+        address(own or member.host, member.port),
         member.size,
         member.rank,
         cluster_detection_method="deactivate",
         initialization_timeout=_FOR_EVER,
         heartbeat_timeout_seconds=_FOR_EVER,
         shutdown_timeout_seconds=_FOR_EVER,
-        coordinator_bind_address=where if member.is_on_loopback else None,
+        coordinator_bind_address=own and address(own, member.port),
     )
     if member.is_on_loopback:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     return hooks.install({jax_distributed.MAKE_GLOO: listen_towards_the_coordinator})
 
 
-def take_place(backend: str, member: Member, settings: Settings, journal: Journal) -> None:
-    """Takes this process's device, once Keras is imported. The launcher had to guess the backend from the source."""
+def take_place(backend: str, member: Member, settings: Settings, journal: Journal) -> str | None:
+    """Takes this process's device, once Keras is imported. Returns why the script can't run as this job, if so."""
     if backend != member.backend:
-        journal.running_on(backend, journal.devices)
-        _stop(f"the script runs Keras on {backend}, and its processes were started for {member.backend}", journal)
+        return f"the script runs Keras on {backend}, and its processes were started for {member.backend}"
     if backend == "torch" and settings.expected_gpus:
         cuda = sys.modules["torch"].cuda
         count = cuda.device_count() if cuda.is_available() else 0
         if count < member.local_size:
-            journal.running_on(backend, [f"gpu:{index}" for index in range(count)] or ["cpu:0"])
-            _stop(f"torch has {count} GPUs in the script, and {member.local_size} processes were started", journal)
+            journal.running_on(backend, ["gpu:0" if count else "cpu:0"])
+            return f"torch has {count} GPUs in the script, and {member.local_size} processes were started"
         cuda.set_device(member.local_rank)
         turn_on("this process's GPU in other threads", lambda: _set_default_gpu(member), journal)
+    return None
 
 
 def _set_default_gpu(member: Member) -> None:
@@ -89,13 +104,16 @@ def _set_default_gpu(member: Member) -> None:
     keras_torch.set_default_gpu(member.local_rank)
 
 
-def give_up_sharing(member: Member, journal: Journal) -> None:
-    """Has the launcher start one process in place of this host's several, which would each train the whole model."""
-    if member.nodes == 1:
-        journal.running_on(member.backend, journal.devices[:1])
-        _stop("batches can't be shared out, so one process is enough", journal)
-
-
-def _stop(seen: str, journal: Journal) -> NoReturn:
-    journal.add(finding(MISJUDGED, "the script needs other processes than were started", seen=seen))
-    raise SystemExit(2)
+def go_on_alone(member: Member, seen: str, journal: Journal) -> None:
+    """Makes rank 0 the script's only process. Where it is too late for that, it stops the job."""
+    summary, gate = "the script can't run in the processes that were started", member.gate
+    if not member.leads or gate is None or gate.decision():
+        journal.add(finding(MISJUDGED, summary, seen=seen, did="stopping the job", severity="error"))
+        raise SystemExit(2)
+    gate.decide("closed")
+    rank_variables.remove()
+    if member.has_share_of_cores:
+        os.environ.pop("OMP_NUM_THREADS", None)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(torch.get_num_threads() * member.local_size)
+    journal.add(finding(MISJUDGED, summary, seen=seen, did="going on in one process, as `python` would"))

@@ -11,16 +11,20 @@ from surefit.state import fingerprints
 
 FEW, MANY = 1 << 12, 1 << 20
 """How many elements are read of an array that comes often, and of one that comes once."""
+_SUMS = 4093  # a prime, so that rows which change places change their sums
 
 Sketch = str | list[Any]
 """A fingerprint: a text that must be equal, alone or with a projection's two coordinates, the norm and a precision."""
 
 
 class Sample:
-    """Some of an array's elements. They stay on their device until `sketch`, so that taking them waits for nothing."""
+    """Some of an array's elements and, with `reads_all`, sums over all of them, in which the others show.
 
-    def __init__(self, array: Any, most: int = FEW) -> None:
-        self._values = None
+    They stay on their device until `sketch`, so that taking them waits for nothing.
+    """
+
+    def __init__(self, array: Any, most: int = FEW, reads_all: bool = True) -> None:
+        self._parts: list[Any] = []
         if not _is_dense(array):
             self._label = fingerprints.of_table(array) if fingerprints.is_table(array) else _describe(array)
             return
@@ -30,17 +34,22 @@ class Sample:
         while stride > 1 and math.gcd(stride, size) > 1:  # else it could see only some of the columns
             stride += 2
         if isinstance(array, np.ndarray):
-            self._values = array.flat[::stride]
+            self._parts = [array.flat[::stride]]
         elif hasattr(array, "detach"):
-            self._values = array.detach().reshape(-1)[::stride].clone()
+            array = array.detach()
+            self._parts = [array.reshape(-1)[::stride].clone()]
         else:
-            self._values = array if stride == 1 else array.reshape(-1)[::stride]
+            self._parts = [array if stride == 1 else array.reshape(-1)[::stride]]
+        if stride > 1 and reads_all:
+            self._parts += _sums(array, size)
 
     def sketch(self) -> Sketch:
-        if self._values is None:
+        if not self._parts:
             return self._label
-        values = self._values
-        values = np.ravel(values if isinstance(values, np.ndarray) else keras.ops.convert_to_numpy(values))
+        parts = [
+            np.ravel(one if isinstance(one, np.ndarray) else keras.ops.convert_to_numpy(one)) for one in self._parts
+        ]
+        values = parts[0] if len(parts) == 1 else np.concatenate([part.astype(parts[-1].dtype) for part in parts])
         if values.dtype.kind in "biu":
             return f"{self._label}, {fingerprints.of_table(values).rpartition(' ')[2]}"
         values = np.concatenate([values.real, values.imag]) if values.dtype.kind == "c" else values
@@ -49,6 +58,15 @@ class Sample:
         projection = values @ _directions(1 << len(values).bit_length())[: len(values)]
         precision = 1e-2 if "float16" in self._label else 0.0
         return [self._label, *projection.tolist(), float(np.linalg.norm(values)), precision]
+
+
+def _sums(array: Any, size: int) -> list[Any]:
+    """Sums that hold each element once. Those of short floats are taken in float32."""
+    flat, whole = array.reshape(-1), size - size % _SUMS
+    if "float" in str(array.dtype) and array.dtype.itemsize < 4:
+        flat = flat.float() if hasattr(flat, "detach") else flat.astype(np.float32)
+    with np.errstate(all="ignore"):
+        return [flat[whole:].reshape(1, -1).sum(0), flat[:whole].reshape(-1, _SUMS).sum(0)]
 
 
 def difference(one: Sketch | None, other: Sketch | None, tolerance: float) -> tuple[str, str] | None:

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import ipaddress
+import os
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from surefit.compat import jax_distributed
 from surefit.compat.stores import JaxStore, KeyValueStore, TorchStore
 from surefit.protocol.job import Member, route_to
 
-__all__ = ["KeyValueStore", "own_address", "store_of", "torch_store", "wait_until"]
+__all__ = ["KeyValueStore", "keep_nccl_to", "own_address", "store_of", "torch_store", "wait_until"]
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.05
 
@@ -43,6 +44,15 @@ def own_address(member: Member) -> str:
     if ipaddress.ip_address(own).is_loopback:  # a host's own name often means loopback to it
         return wait_until(lambda: store_of(member).get("coordinator")).decode()
     return own
+
+
+def keep_nccl_to(own: str) -> None:
+    """Has NCCL listen on the interface with that address, unless the user has named one. It would take any."""
+    import psutil
+
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(one.address == own for one in addresses):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")  # without the sign, it is a prefix
 
 
 @functools.cache

@@ -19,7 +19,6 @@ class AgentConfig:
     host: str
     port: int
     """The store's port. 0 takes any."""
-    is_on_loopback: bool
     hosts_store: bool
     """Whether this is node 0, which serves the store. It reads every other node's status, and they read its own."""
     name: str

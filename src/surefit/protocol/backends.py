@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from surefit.findings import Finding, RefusalError, finding
-from surefit.protocol.settings import BACKENDS
+from surefit.protocol.settings import BACKENDS, Settings
 
 OLDEST_KERAS = (3, 10)
 """The oldest release that Surefit hooks. An older one runs the script as `python` would."""
@@ -52,6 +52,23 @@ def _users_choice(environment: Mapping[str, str], has_file: Callable[[Path], boo
 def backend_chosen(name: str) -> Finding:
     seen = f"no backend was chosen, and Keras's default, {_KERAS_DEFAULT}, isn't installed"
     return finding("backend-chosen", f"running Keras on {name}", seen=seen, did=f"set KERAS_BACKEND={name}")
+
+
+def torch_in_one_process(settings: Settings) -> Finding:
+    """Why torch takes one of several devices: no job was asked for, or the launcher didn't foresee that backend."""
+    count = len(settings.expected_devices())
+    if settings.names_devices:
+        seen = "it wasn't certain before the script ran that it would use torch"
+        return one_process_only(seen, "give `--backend torch`")
+    seen = "on torch each GPU needs a process of its own, and each process runs the whole script"
+    flags = f"`--backend torch --devices {','.join(map(str, range(count)))}`"
+    fix = f"to use them all, give {flags}, and keep the script's own writes to RANK 0"
+    return finding("torch-uses-one-gpu", f"torch uses 1 of the {count} GPUs", seen=seen, fix=fix)
+
+
+def one_process_only(seen: str, fix: str = "") -> Finding:
+    did = "running the script in one process, on one device"
+    return finding("one-process-only", "can't start a process for each device", seen=seen, did=did, fix=fix)
 
 
 def require_backend(backend: str | None) -> None:

@@ -1,7 +1,11 @@
 """Describes a job, which is a run of several processes on one host or on many, and finds its addresses."""
 
+import contextlib
+import ipaddress
 import socket
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
 LEFT_THE_JOB = "has ended its script, and this process still needs it"
 MISJUDGED = "processes-misjudged"
@@ -32,10 +36,39 @@ class Member:
     devices: int = 0
     """How many devices the job has, on all hosts."""
     local_size: int = 1
+    folder: str = ""
+    """A private folder that this host's processes share."""
+    is_held: bool = False
+    """Whether it waits at the `Gate` before the script's first line, and not only once it has imported Keras."""
+    has_share_of_cores: bool = False
+    """Whether the launcher has set OMP_NUM_THREADS."""
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
+
+    @property
+    def gate(self) -> "Gate | None":
+        return Gate(Path(self.folder, "gate")) if self.folder and self.nodes == 1 else None
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Where the other processes of a job on one host wait until rank 0 has imported Keras.
+
+    Only then is it certain that the script can run as a job. If it can't, rank 0 goes on alone, and the launcher ends
+    the others before they have done anything twice. It opens earlier if the script asks how large its job is.
+    """
+
+    path: Path
+
+    def decide(self, decision: Literal["open", "closed"]) -> None:
+        """Records the decision, unless there is one."""
+        with contextlib.suppress(FileExistsError, FileNotFoundError):  # a detached child may outlive the folder
+            self.path.symlink_to(decision)  # a link appears whole or not at all
+
+    def decision(self) -> str | None:
+        return str(self.path.readlink()) if self.path.is_symlink() else None
 
 
 def address(host: str, port: int) -> str:
@@ -50,10 +83,36 @@ def route_to(host: str, port: int) -> tuple[str, str]:
         return str(probe.getsockname()[0]), str(found[0])
 
 
-def listen(host: str, port: int, is_on_loopback: bool) -> socket.socket:
-    """Opens a server socket. Beyond loopback it is on every interface, as a host's own name may resolve otherwise."""
-    if is_on_loopback:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+def listening_address(host: str) -> str | None:
+    """This machine's address at which other hosts reach it as `host`, or None if that can't be told.
+
+    It can't behind NAT, nor where a name means loopback, as a host's own does on Debian and for that host alone.
+    """
+    try:
+        found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+    except OSError:
+        return None
+    for family, kind, _, _, where in sorted(found, key=lambda one: one[0] != socket.AF_INET):
+        own = str(where[0])
+        if _is_an_address(host) or not (ipaddress.ip_address(own).is_loopback or own.startswith("fe80:")):
+            with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+                probe.bind(where)
+                return own
+    return None
+
+
+def _is_an_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Opens a server socket at the `listening_address` of `host`. Without one, it is on every interface."""
+    if own := listening_address(host):
+        return socket.create_server((own, port), family=socket.AF_INET6 if ":" in own else socket.AF_INET)
     if socket.has_dualstack_ipv6():
         return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True)
     return socket.create_server(("", port))

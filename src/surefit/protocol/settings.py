@@ -57,7 +57,7 @@ class Settings:
     member: Member | None = None
     """This process's part in its job. None where the script runs in one process."""
     is_kept_to_one_process: bool = False
-    """Whether the launcher has said why torch gets no process for each device."""
+    """Whether torch gets no process for each device, and a finding has said why."""
 
     def __post_init__(self) -> None:
         if self.gpus is not None and self.cpu_devices is not None:
@@ -89,6 +89,15 @@ class Settings:
         else:
             names = [f"gpu:{index}" for index in self.gpus or range(self.expected_gpus)] or ["cpu:0"]
         return names[:1] if "parallel" in self.off or self.backend in self.diagnosis.one_gpu_on else names
+
+    def devices_for(self, backend: str | None) -> list[str]:
+        """Those of the expected devices that `backend` takes. Outside a job, torch takes one."""
+        return self.expected_devices()[: 1 if backend == "torch" and not self.member else None]
+
+    @property
+    def names_devices(self) -> bool:
+        """Whether `--devices` or `--cpu-devices` was given. Without that, torch gets one process on one host."""
+        return bool(self.visible_gpus or self.cpu_devices)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

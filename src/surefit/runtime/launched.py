@@ -14,7 +14,7 @@ def start(settings_json: str) -> None:
     settings = Settings.from_json(settings_json)
     # The launcher has announced this much, and the journal speaks again only if the run turns out otherwise.
     backend = settings.member.backend if settings.member else os.environ.get("KERAS_BACKEND") or None
-    journal = Journal(backend, settings.expected_devices(), settings.events_file)
+    journal = Journal(backend, settings.devices_for(backend), settings.events_file)
     if settings.member:
         journal.speak_through_launcher()
     journal.started = settings.launched_at or journal.started

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import os
 import re
@@ -16,8 +17,16 @@ from surefit.compat import signal_handlers
 from surefit.compat.imports import ImportWatcher
 from surefit.compat.switching import turn_on
 from surefit.findings import Finding, finding
-from surefit.protocol.backends import OLDEST_KERAS, backend_chosen, fallback_backend, is_installed, missing_backend
+from surefit.protocol.backends import (
+    OLDEST_KERAS,
+    backend_chosen,
+    fallback_backend,
+    is_installed,
+    missing_backend,
+    torch_in_one_process,
+)
 from surefit.protocol.idle import warn_if_idle
+from surefit.protocol.job import Member
 from surefit.protocol.journal import Journal
 from surefit.protocol.report import Ending, summarise, write_report
 from surefit.protocol.settings import BACKENDS, Settings
@@ -64,9 +73,11 @@ class Session:
         current = self
         atexit.register(self.stop)
         if member := self.settings.member:
-            from surefit.distributed import joining
+            from surefit.distributed import gate, joining
 
-            joining.watch_imports(member, self.journal)
+            if member.is_held:
+                gate.wait_at_gate(member)
+            joining.watch_script(member, self.journal)
         self._lasting.enter_context(turn_on("forwarding signals' errors", signal_handlers.install, self.journal))
         self._imports.start()
 
@@ -168,7 +179,7 @@ class Session:
 
     def _attach(self, keras: ModuleType) -> contextlib.ExitStack:
         """Turns on the features, now that the script has imported Keras."""
-        from surefit.distributed import joining
+        from surefit.distributed import gate, joining
 
         settings, journal, member = self.settings, self.journal, self.settings.member
         backend = self._backend = keras.backend.backend()
@@ -176,28 +187,54 @@ class Session:
             summary = f"can't switch to {settings.backend}"
             journal.add(finding("backend-already-loaded", summary, seen=f"Keras is already running on {backend}"))
         if member:
-            joining.take_place(backend, member, settings, journal)
+            gate.wait_at_gate(member)
+            if seen := joining.take_place(backend, member, settings, journal):
+                self._leave_job(member, seen)
+        elif backend == "torch" and self.is_launched:
+            self._keep_to_one_process()
         self._tell_diagnosis(backend)
         if backend != "tensorflow" and "doctor" not in settings.off:
             hide = functools.partial(visible_devices.keep_off_the_gpus, backend, journal)
             self._hooks.enter_context(turn_on("keeping TensorFlow off the GPUs", hide, journal))
+        _forget_an_earlier_keras(keras)
+        undo, shares_batches = self._install_features(keras, backend)
+        if (member := self.settings.member) and member.nodes == 1 and not shares_batches:
+            undo.close()
+            self._leave_job(member, "batches can't be shared out, so one process is enough")
+            undo, _ = self._install_features(keras, backend)
+        elif member:
+            gate.open_gate(member)
+        return undo
+
+    def _install_features(self, keras: ModuleType, backend: str) -> tuple[contextlib.ExitStack, bool]:
+        """Returns what undoes them, and whether those that share out batches are on."""
         listed: list[Feature] = []
 
         def install() -> contextlib.ExitStack:
             from surefit.loop.chain import chain
 
             listed.extend(self._features(keras, backend))
-            return chain(listed, journal)
+            return chain(listed, self.journal)
 
-        _forget_an_earlier_keras(keras)
-        undo = turn_on("Surefit", install, journal)
-        if member and not (listed and all(feature.is_on for feature in listed if feature.shares_batches)):
-            joining.give_up_sharing(member, journal)
-        return undo
+        undo = turn_on("Surefit", install, self.journal)
+        return undo, {feature.is_on for feature in listed if feature.shares_batches} == {True}
+
+    def _keep_to_one_process(self) -> None:
+        """Says why torch leaves devices idle, where the launcher hasn't, since it didn't foresee that backend."""
+        settings = dataclasses.replace(self.settings, backend="torch")
+        if len(settings.expected_devices()) > 1 and not settings.is_kept_to_one_process:
+            self.journal.add(torch_in_one_process(settings))
+            self.settings = dataclasses.replace(self.settings, is_kept_to_one_process=True)
+
+    def _leave_job(self, member: Member, seen: str) -> None:
+        from surefit.distributed import joining
+
+        joining.go_on_alone(member, seen, self.journal)
+        self.settings = dataclasses.replace(self.settings, member=None, is_kept_to_one_process=True)
 
     def _features(self, keras: ModuleType, backend: str) -> "list[Feature]":
         settings, journal = self.settings, self.journal
-        first_device = settings.expected_devices()[:1]
+        first_device = (journal.devices or settings.expected_devices())[:1]
         if _release(keras) < OLDEST_KERAS:
             from surefit.runtime.old_keras import features_for_old_keras
 
@@ -211,7 +248,8 @@ class Session:
             journal.running_on(backend, first_device)
             return features_without_steps(settings, f"Keras runs on {'jax with NNX' if uses_nnx else backend}", journal)
         # The devices are confirmed at the first step, as asking the framework now would start it.
-        journal.running_on(backend, first_device if backend == "torch" and not settings.member else journal.devices)
+        devices = settings.expected_devices() if self.is_launched and backend != "torch" else journal.devices
+        journal.running_on(backend, first_device if backend == "torch" and not settings.member else devices)
         return features(settings, backend, journal)
 
     def _tell_diagnosis(self, backend: str) -> None:

@@ -20,8 +20,8 @@ from surefit.supervisor.child_process import ChildProcess, Exit
 from surefit.supervisor.crash import ending_of, report_ending
 from surefit.supervisor.leftovers import Leftovers
 from surefit.supervisor.monitor import TO_STOP, Outcome, ProcessFiles, ProcessMonitor, processes_in, watchdog_failed
-from surefit.supervisor.nodes.layout import KEPT_TO_ONE_PROCESS, NodeLayout, choose_layout, corrected_layout
-from surefit.supervisor.nodes.place import ClusterSpec
+from surefit.supervisor.nodes.layout import KEPT_TO_ONE_PROCESS, NodeLayout, choose_layout
+from surefit.supervisor.nodes.place import ClusterSpec, tasks_run_apart
 from surefit.supervisor.plan import LaunchPlan, plan_launch
 from surefit.supervisor.restarts import AttemptResult, Failure, Restarts
 from surefit.supervisor.signals import SignalRelay
@@ -37,6 +37,8 @@ def supervise(arguments: Sequence[str], settings: Settings, cluster: ClusterSpec
     """Runs `python ARGUMENTS` under Surefit, and returns the status to exit with."""
     _fill_standard_descriptors()
     journal = Journal(settings.backend, [])
+    if cluster.nodes == 1 and (apart := tasks_run_apart(os.environ)):
+        journal.add(apart)
     report_path = None
     try:
         report_path = None if report is None else check_report_path(report)
@@ -121,15 +123,7 @@ def _run_job(
     from surefit.supervisor.nodes.attempt import JobAttempt  # most runs have one process, and should start at once
 
     announce = functools.partial(_announce, plan, journal)
-    result = None
-    for folder in (files.folder, files.folder / "again"):
-        folder.mkdir(exist_ok=True)
-        result = JobAttempt(plan, layout, folder, journal).run(signals, restarts, announce)
-        if not (corrected := corrected_layout(layout, journal)):
-            break
-        say("surefit: starting the script again, in the processes that it needs")
-        if (layout := corrected).processes == 1:
-            return None
+    result = JobAttempt(plan, layout, files.folder, journal).run(signals, restarts, announce)
     journal.replay(files.events)  # of warming the driver's cache
     _report_diagnosis(plan, journal)
     return result
@@ -140,7 +134,8 @@ def _run_alone(
 ) -> AttemptResult:
     if any(found.code in KEPT_TO_ONE_PROCESS for found in journal.findings):
         plan = plan.with_settings(dataclasses.replace(plan.settings, is_kept_to_one_process=True))
-    _announce(plan, journal, plan.environment.get("KERAS_BACKEND") or None, plan.settings.expected_devices())
+    backend = plan.environment.get("KERAS_BACKEND") or None
+    _announce(plan, journal, backend, plan.settings.devices_for(backend))
     outcome = Attempt(plan, files, journal).run(signals)
     _report_diagnosis(plan, journal)
     status, was_stopped, causes = outcome.exit.status, outcome.was_stopped, report_ending(outcome, journal)

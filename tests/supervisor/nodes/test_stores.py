@@ -12,8 +12,8 @@ from surefit.protocol.agent import AgentConfig
 from surefit.protocol.job import listen
 
 backend = importlib.import_module(f"surefit.agent.on_{sys.argv[1]}")
-listener = listen("127.0.0.1", 0, True)
-config = AgentConfig(0, sys.argv[1], "127.0.0.1", listener.getsockname()[1], True, True, "name")
+listener = listen("127.0.0.1", 0)
+config = AgentConfig(0, sys.argv[1], "127.0.0.1", listener.getsockname()[1], True, "name")
 server = backend.start_store(config, listener)
 one, other = backend.connect_store(config), backend.connect_store(config)
 

@@ -13,9 +13,10 @@ from surefit.backends.torch.parallel.group import Group
 from surefit.backends.torch.parallel.splitting import Splitter
 from surefit.compat import keras_torch
 from surefit.compat.hooks import Function
+from surefit.distributed import rank_variables
 from surefit.distributed.consistency import ConsistencyCheck
 from surefit.distributed.sketches import Sample
-from surefit.distributed.store import own_address, torch_store
+from surefit.distributed.store import keep_nccl_to, own_address, torch_store
 from surefit.findings import finding
 from surefit.protocol.job import Member
 from surefit.protocol.journal import Journal
@@ -23,14 +24,16 @@ from surefit.protocol.journal import Journal
 
 @functools.cache
 def group_of(member: Member) -> Group:
-    return Group.connect(torch_store(member), member, keras_torch.default_device(), own_address(member))
+    keep_nccl_to(address := own_address(member))
+    return Group.connect(torch_store(member), member, keras_torch.default_device(), address)
 
 
 class BatchBroadcaster:
     """Gives every process rank 0's batches, where threads make them and they come out differently.
 
     Threads that draw from one random generator take its numbers in any order, so no seed makes two processes agree.
-    Two runs on one device differ in the same way, and rank 0's batches are as good as either's.
+    Two runs on one device differ in the same way, and rank 0's batches are as good as either's, unless its script has
+    learnt that it is in a job: they may then be a shard.
     """
 
     def __init__(self, model_name: str, group: Group, journal: Journal) -> None:
@@ -45,6 +48,11 @@ class BatchBroadcaster:
                 return batch
             if not group.agrees_on([(tensor.dtype, tensor.ndim) for tensor in own]):
                 return batch  # no race explains that, and the consistency check stops the job
+        may_be_a_shard = torch.tensor([bool(rank_variables.read())], device="cpu")
+        group.broadcast([may_be_a_shard])
+        if may_be_a_shard:
+            return batch
+        if not self._have_differed:
             self._have_differed = True
             summary = f"the processes make different batches for {self._model_name}"
             seen, did = "the input pipeline runs in threads", "sending rank 0's batches to all"

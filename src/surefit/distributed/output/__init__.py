@@ -1,16 +1,15 @@
 """One process prints Keras's progress and writes its files. docs/jobs.md describes it."""
 
-import atexit
 import contextlib
 import functools
 from typing import Any
 
 from surefit.compat import hooks, keras_output
 from surefit.compat.hooks import Function, Hook, Target
+from surefit.distributed import trackers
+from surefit.distributed.access_order import FileAccessOrder, order_of
 from surefit.distributed.output import callbacks, saving
-from surefit.distributed.output.access_order import FileAccessOrder
 from surefit.distributed.output.files import Files, Writer
-from surefit.distributed.store import store_of
 from surefit.loop.call import Call
 from surefit.loop.feature import Feature, Proceed
 from surefit.protocol.job import Member
@@ -45,10 +44,7 @@ class SharedFiles(Feature):
     def install(self) -> contextlib.ExitStack:
         member, journal = self._member, self._journal
         with contextlib.ExitStack() as undo:
-            order = self._order = FileAccessOrder(functools.partial(store_of, member), member.rank, member.size)
-            undo.callback(order.close)
-            atexit.register(order.close)  # it runs before JAX's own, which waits for the other processes
-            undo.callback(atexit.unregister, order.close)
+            order = self._order = order_of(member)
             files = Files(member, order, journal)
             undo.callback(files.close)
             replacements = saving.replacements(files) | callbacks.replacements(files, journal)
@@ -60,6 +56,11 @@ class SharedFiles(Feature):
     def around(self, proceed: Proceed, call: Call) -> Any:
         self._order.tick()
         return proceed(call)
+
+    def on_call_begin(self, proceed: Proceed, call: Call, logs: Any = None) -> None:
+        if not self._member.leads:
+            trackers.mute_callbacks(call.callbacks.callbacks)
+        proceed(call, logs)
 
     def on_step_begin(self, proceed: Proceed, call: Call, batch: int, logs: Any = None) -> None:
         proceed(call, batch, logs)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from surefit.compat import keras_output
-from surefit.distributed.output.access_order import FileAccessOrder, Note, OverdueError, Turn
+from surefit.distributed.access_order import FileAccessOrder, Note, OverdueError, Turn
 from surefit.findings import finding
 from surefit.protocol.job import Member
 from surefit.protocol.journal import Journal
@@ -33,7 +33,8 @@ class Files:
         self._order = order
         self._journal = journal
         self._writers_before = sorted({0, member.rank - member.local_rank} - {member.rank})
-        self._last_use: dict[str, Turn] = {}
+        self._last_use: dict[str, tuple[Turn, bool]] = {}
+        """For each path, its last turn and whether that was a read."""
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._process = os.getpid()
 
@@ -54,7 +55,7 @@ class Files:
             self.lead(path, lambda: write(path))
         else:
             with self._turn_for(path) as (turn, where):
-                if not any(self._shows(note, where) for note in self._notes_before(turn, where)):
+                if not any(self._shows(note, where) for note in self._notes_before(turn, where, gives_up=True)):
                     self._write_own(turn, where, write_copy or write)
 
     def lead(self, path: Any, change: Callable[[], Any], shares_result: bool = False) -> Any:
@@ -76,9 +77,13 @@ class Files:
         """Calls `read` once the writers have come this far, so that a save that only they make has finished."""
         if self._order.is_taken:
             return read()
-        with self._turn_for(path) as (turn, where):
-            for rank in self._writers_before:
-                self._note_of(rank, turn, where, raises=False)
+        with self._turn_for(path, reads=True) as (turn, where):
+            for note in filter(None, (self._order.note_of(rank, turn) for rank in self._writers_before)):
+                if note.get("is_overwritten"):
+                    summary, seen = f"{Path(where).name} was replaced before this load", "another process is far ahead"
+                    did = "stopping, since the load would give other weights"
+                    self._journal.add(finding("output-out-of-step", summary, seen=seen, did=did, severity="error"))
+                    raise SystemExit(2)
             self._post(turn, {})
             with self._order.busy():
                 return read()
@@ -97,14 +102,14 @@ class Files:
             return path
 
     @contextlib.contextmanager
-    def _turn_for(self, path: Any) -> Iterator[tuple[Turn, str]]:
+    def _turn_for(self, path: Any, reads: bool = False) -> Iterator[tuple[Turn, str]]:
         where = _locate(path)
         with self._order.take() as turn:
             try:
                 yield turn, where
             finally:
                 self._last_use.pop(where, None)
-                self._last_use[where] = turn
+                self._last_use[where] = turn, reads
                 if len(self._last_use) > _PATHS_REMEMBERED:
                     del self._last_use[next(iter(self._last_use))]
 
@@ -114,8 +119,7 @@ class Files:
         note: Note = {"node": self._member.node, "path": where}
         try:
             if where in self._last_use:
-                with self._reporting_timeout(where, "writing it, although another process may be reading it"):
-                    self._order.wait_until_past(self._last_use[where])
+                self._await_readers(where, *self._last_use[where])
             with self._order.busy():
                 yield note
         except BaseException as error:
@@ -123,28 +127,34 @@ class Files:
             raise
         self._post(turn, {**note, "stamp": _stamp(note["path"])})
 
+    def _await_readers(self, where: str, turn: Turn, was_read: bool) -> None:
+        try:
+            self._order.wait_until_past(turn)
+        except OverdueError as error:
+            self._report_overdue(where, error, "writing it, although another process has yet to come")
+            if was_read:
+                self._post(turn, {"is_overwritten": True})
+
     def _post(self, turn: Turn, note: Note) -> None:
         if self._member.local_rank == 0:
             self._order.post(turn, note)
 
-    def _notes_before(self, turn: Turn, where: str) -> Iterator[Note]:
-        return filter(None, (self._note_of(rank, turn, where) for rank in self._writers_before))
+    def _notes_before(self, turn: Turn, where: str, gives_up: bool = False) -> Iterator[Note]:
+        return filter(None, (self._note_of(rank, turn, where, gives_up) for rank in self._writers_before))
 
-    def _note_of(self, rank: int, turn: Turn, where: str, raises: bool = True) -> Note | None:
-        note = None
-        with self._reporting_timeout(where, f"going on without rank {rank}"):
-            note = self._order.note_of(rank, turn)
-        if raises and note and "error" in note:
+    def _note_of(self, rank: int, turn: Turn, where: str, gives_up: bool = False) -> Note | None:
+        try:
+            note = self._order.note_of(rank, turn, gives_up)
+        except OverdueError as error:
+            self._report_overdue(where, error, "writing its own copy")
+            return None
+        if note and "error" in note:
             raise _as_error(note["error"], f"It was raised in rank {rank}, which writes {note['path']} for this one.")
         return note
 
-    @contextlib.contextmanager
-    def _reporting_timeout(self, where: str, did: str) -> Iterator[None]:
-        try:
-            yield
-        except OverdueError as error:
-            summary = f"the processes don't reach {where} together"
-            self._journal.add(finding("output-out-of-step", summary, seen=str(error), did=did))
+    def _report_overdue(self, where: str, error: OverdueError, did: str) -> None:
+        summary = f"the processes don't reach {Path(where).name} together"
+        self._journal.add(finding("output-out-of-step", summary, seen=str(error), did=did))
 
     def _shows(self, note: Note, where: str) -> bool:
         """Whether the file of `note` is the one that this process finds at `where`."""

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from surefit.findings import RefusalError, finding
+from surefit.protocol.backends import one_process_only
+from surefit.protocol.job import listening_address
 from surefit.protocol.journal import Journal, say
 from surefit.protocol.report import Ending
 from surefit.supervisor.crash import ending_of
 from surefit.supervisor.monitor import TO_STOP
 from surefit.supervisor.nodes.failure_detector import FailureDetector, node_lost
-from surefit.supervisor.nodes.layout import NodeLayout, one_process_only
+from surefit.supervisor.nodes.layout import NodeLayout
 from surefit.supervisor.nodes.node import Node
 from surefit.supervisor.nodes.peers import DOUBTFUL_SECONDS, LOST_SECONDS, AgentClient, Peers
 from surefit.supervisor.nodes.rendezvous import AgentError, Rendezvous, describe_arrival
@@ -32,7 +34,7 @@ class JobAttempt:
 
     def __init__(self, plan: LaunchPlan, layout: NodeLayout, folder: Path, journal: Journal) -> None:
         self._plan, self._layout, self._cluster, self._folder = plan, layout, layout.cluster, folder
-        self._journal, self._stops_stalls = journal, plan.settings.on_stall != "report"
+        self._journal = journal
         self._arrival = describe_arrival(plan, layout, journal.restarts, self._seed)
         self._peers: Peers | None = None
         self._node: Node | None = None
@@ -42,6 +44,7 @@ class JobAttempt:
         """Runs the job. Returns None if one host's processes can't be started, so that the script is to run in one."""
         self._signals, self._restarts = signals, restarts
         signals.start(self._send_signal, is_apart=True)
+        self._warn_of_open_port()
         try:
             job = Rendezvous(self._layout, self._connect, self._signals, self._plan.settings.stall_after).run()
             if job is None:
@@ -64,6 +67,11 @@ class JobAttempt:
                 self._node.finish()
         node.report_end(verdict)
         return AttemptResult(self._ending(verdict, node), verdict.failure is not None, verdict.give_up_reason)
+
+    def _warn_of_open_port(self) -> None:
+        if self._cluster.node == 0 and not listening_address(host := self._cluster.host):
+            seen = f"here, {host} means none of the addresses at which other hosts reach this one"
+            self._journal.add(finding("listening-on-every-interface", "node 0 listens on every interface", seen=seen))
 
     def _connect(self) -> Peers:
         self._disconnect()
@@ -98,12 +106,15 @@ class JobAttempt:
         return node
 
     def _follow(self, job: JobInfo, peers: Peers, node: Node) -> Verdict:
-        detector, decides, is_told = FailureDetector(job, self._stops_stalls), self._cluster.node == 0, False
+        detector, decides, is_told = FailureDetector(job, self._plan.settings), self._cluster.node == 0, False
         while True:
             peers.tick()
             node.update(peers.agent, peers.now)
             if self._cluster.nodes == 1 and "failed" in peers.agent.errors and not node.has_started:
                 raise AgentError(peers.agent.describe_end())
+            if node.dismiss_peers():
+                alone = dataclasses.replace(job, arrivals=[dataclasses.replace(self._arrival, processes=1)])
+                detector = FailureDetector(alone, self._plan.settings)
             while node.has_started and self._early_signals:
                 node.send_signal(self._early_signals.pop(0))
             others = [peers.statuses[name] for name in job.names if name in peers.statuses]
@@ -111,17 +122,17 @@ class JobAttempt:
                 self._signals.relay_from_peer(number)
             peers.own.asked_to_end, peers.own.ranks = self._signals.asked_to_end, node.statuses(peers.now)
             verdict = self._decide(peers, detector, others) if decides else self._read_verdict(job, peers, others[0])
-            if verdict and verdict.is_a_stall and not is_told:
+            if verdict and verdict.is_a_stall and (verdict.ends_job or not is_told):
                 node.report_stall(verdict)
             is_told = verdict is not None
-            if verdict and (self._stops_stalls or not verdict.is_a_stall):
+            if verdict and verdict.ends_job:
                 return verdict
 
     def _decide(self, peers: Peers, detector: FailureDetector, others: list[NodeStatus]) -> Verdict | None:
         peers.own.error = peers.agent.describe_end() or None
         silences = [0.0, *(peers.silence(status.name) for status in others)]
         verdict = detector.decide([peers.own, *others], silences, peers.now)
-        if verdict and verdict.failure and (self._stops_stalls or not verdict.is_a_stall):
+        if verdict and verdict.failure and verdict.ends_job:
             verdict = dataclasses.replace(verdict, give_up_reason=self._restarts.give_up_reason(verdict.failure))
         peers.own.verdict = verdict
         return verdict
@@ -130,7 +141,7 @@ class JobAttempt:
         """Node 0's verdict, or this node's own if that can no longer come."""
         agent, verdict = peers.agent, first.verdict
         peers.own.error = agent.errors.get("failed")
-        if verdict and (self._stops_stalls or not verdict.is_a_stall):
+        if verdict and verdict.ends_job:
             if verdict.failure:
                 self._restarts.learn(verdict.failure)
             return verdict

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Sequence
 
 from surefit.findings import finding
+from surefit.protocol.settings import Settings
 from surefit.supervisor.nodes.peers import DOUBTFUL_SECONDS, LOST_SECONDS
 from surefit.supervisor.nodes.status import Fault, JobInfo, NodeStatus, RankStatus, Verdict
 from surefit.supervisor.restarts import Failure
@@ -22,8 +23,9 @@ _FAILED = 1
 class FailureDetector:
     """Finds the rank or node that failed first, or that holds the others up. Only node 0 asks it."""
 
-    def __init__(self, job: JobInfo, stops_stalls: bool) -> None:
-        self._job, self._stops_stalls = job, stops_stalls
+    def __init__(self, job: JobInfo, settings: Settings) -> None:
+        self._job, self._has_limit = job, bool(settings.stall_after or settings.on_stall)
+        self._stops_stalls = (settings.on_stall or ("stop" if job.size > 1 else "report")) == "stop"
         self._faulted_at: dict[int, float] = {}
         self._last_moved = 0.0
 
@@ -84,7 +86,6 @@ class FailureDetector:
         return now - self._last_moved >= _SECONDS_TO_BE_SURE_OF_A_STALL
 
     def _verdict_on_stall(self, ranks: list[RankStatus]) -> Verdict:
-        did = _STOPPING if self._stops_stalls else "nothing, as `--on-stall report` asks"
         alive = [rank for rank in ranks if rank.state in ("quiet", "stalled")]
         alive = [rank for rank in alive if not rank.is_at_its_exit] or alive
         waiting = [rank for rank in alive if rank.waits_for in ON_THE_DEVICES]
@@ -93,8 +94,12 @@ class FailureDetector:
         others = sorted((rank for rank in alive if rank not in waiting), key=lambda rank: rank.pulse.is_in_keras)
         left = [rank for rank in ranks if rank not in alive and rank not in paused]
         waiters = f"waiting for it: rank {', '.join(str(rank.rank) for rank in waiting)}" if waiting else ""
+        ends, did = self._stops_stalls, _STOPPING if self._stops_stalls else "nothing; `--on-stall stop` would act"
+        if ends and not (self._has_limit or paused) and any(not rank.pulse.is_in_keras for rank in others):
+            ends, did = False, "nothing, as the script's own code may take that long; `--stall-after` sets a limit"
         if left and not paused and not others:
-            return dataclasses.replace(self._verdict_on_early_exit(left[0], waiters, did), is_a_stall=True)
+            verdict = self._verdict_on_early_exit(left[0], waiters, did)
+            return dataclasses.replace(verdict, is_a_stall=True, ends_job=ends)
 
         culprit = (paused or others or sorted(waiting, key=lambda rank: rank.pulse.steps))[0]
         who, when = self._job.describe(culprit.rank), f"for {culprit.seconds:.0f} s {culprit.pulse.where()}"
@@ -107,7 +112,8 @@ class FailureDetector:
             summary = "every process waits for a device or a collective"
             seen = f"none is further behind than {who}, with no progress {when}"
         failure = Failure(_FAILED, was_stopped=True, waited_for=culprit.waits_for, epoch=culprit.pulse.epoch)
-        return Verdict(failure, culprit, finding("peer-stalled", summary, seen=seen.strip(), did=did), is_a_stall=True)
+        found = finding("peer-stalled", summary, seen=seen.strip(), did=did, severity=None if ends else "warning")
+        return Verdict(failure, culprit, found, is_a_stall=True, ends_job=ends)
 
 
 def node_lost(job: JobInfo, node: int, seen: str) -> Verdict:

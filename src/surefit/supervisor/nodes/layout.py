@@ -8,15 +8,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from surefit.findings import Finding, RefusalError, finding
-from surefit.protocol.backends import OLDEST_KERAS, expected_backend, require_backend
-from surefit.protocol.job import MISJUDGED
+from surefit.findings import RefusalError, finding
+from surefit.protocol.backends import (
+    OLDEST_KERAS,
+    expected_backend,
+    one_process_only,
+    require_backend,
+    torch_in_one_process,
+)
+from surefit.protocol.job import listening_address
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import BACKENDS
 from surefit.supervisor.nodes.place import ClusterSpec
 from surefit.supervisor.plan import LaunchPlan, is_read_only_once
 
-KEPT_TO_ONE_PROCESS = ("one-process-only", "script-starts-its-own-job", MISJUDGED)
+KEPT_TO_ONE_PROCESS = ("one-process-only", "script-starts-its-own-job", "torch-uses-one-gpu")
 _SPAN_HOSTS = ("jax", "torch")
 _VARIABLE = "KERAS_BACKEND"
 _MOST_FILES = 200
@@ -33,6 +39,8 @@ class NodeLayout:
     cluster: ClusterSpec
     backend: str
     devices: int
+    holds_peers: bool = False
+    """Whether the script may do something before it imports Keras, so that rank 0 must get there first."""
 
     @property
     def processes(self) -> int:
@@ -47,7 +55,11 @@ class ScriptInfo:
     """The backends that it sets."""
     default_backends: set[str] = field(default_factory=set)
     """The backends that it sets unless the environment has one."""
+    computes_backend: bool = False
+    """Whether it sets a backend that only its run will show."""
     imports_keras: bool = False
+    starts_with_keras: bool = False
+    """Whether it does nothing before that but import libraries and set variables."""
     starts_peers: str | None = None
     """The call with which the script's own file starts or joins other processes."""
     a_module_starts_peers: str | None = None
@@ -62,10 +74,13 @@ def choose_layout(plan: LaunchPlan, cluster: ClusterSpec, journal: Journal) -> N
     info = ScriptInfo() if is_a_pipe else read_script(arguments)
     backend = settings.backend or guess_backend(info, plan.environment, plan.interpreter.packages)
     as_guessed = dataclasses.replace(settings, backend=backend) if backend in BACKENDS else settings
-    layout = NodeLayout(cluster, backend, len(as_guessed.expected_devices()))
+    holds_peers = is_alone and info.imports_keras and not info.starts_with_keras
+    layout = NodeLayout(cluster, backend, len(as_guessed.expected_devices()), holds_peers)
     is_asked_for = bool(settings.backend) or (not is_alone and cluster.named_by == "--nodes")
     if is_alone and (layout.processes == 1 or not (is_asked_for or info.imports_keras or is_a_pipe)):
         return None
+    if is_alone and not settings.backend and (info.computes_backend or len(info.backends) > 1):
+        return None  # the script's process says so, should it be torch after all
 
     if call := info.starts_peers or (None if is_asked_for else info.a_module_starts_peers):
         seen = f"it calls `{call}`"
@@ -73,6 +88,9 @@ def choose_layout(plan: LaunchPlan, cluster: ClusterSpec, journal: Journal) -> N
             raise _refusal(cluster, f"the script starts its own processes: {seen}", "remove that call")
         did = "running it in one process, as `python` would"
         journal.add(finding("script-starts-its-own-job", "the script shares out its work itself", seen=seen, did=did))
+        return None
+    if is_alone and not settings.names_devices:
+        journal.add(torch_in_one_process(settings))
         return None
     if is_a_pipe:
         seen, fix = f"only one process can read the script from {arguments[0]!r}", "save the script in a file"
@@ -94,12 +112,14 @@ def choose_layout(plan: LaunchPlan, cluster: ClusterSpec, journal: Journal) -> N
     return None
 
 
-def corrected_layout(layout: NodeLayout, journal: Journal) -> NodeLayout | None:
-    """The layout that one host's processes have said that the script needs, if that is another."""
-    if layout.cluster.nodes > 1 or all(found.code != MISJUDGED for found in journal.findings):
-        return None
-    corrected = NodeLayout(layout.cluster, journal.backend or layout.backend, len(journal.devices))
-    return None if corrected == layout else corrected
+def bypass_of_proxy(plan: LaunchPlan, layout: NodeLayout) -> dict[str, str]:
+    """The variable that keeps JAX's client, which is gRPC's, from asking a proxy for the coordinator."""
+    environment = plan.environment
+    if layout.backend != "jax" or not any(map(environment.get, ("grpc_proxy", "https_proxy", "http_proxy"))):
+        return {}
+    host = layout.cluster.host
+    hosts = environment.get("no_grpc_proxy", environment.get("no_proxy")), host, listening_address(host), "127.0.0.1"
+    return {"no_grpc_proxy": ",".join(dict.fromkeys(filter(None, hosts)))}
 
 
 def guess_backend(info: ScriptInfo, environment: Mapping[str, str], installed: Sequence[str]) -> str:
@@ -108,11 +128,6 @@ def guess_backend(info: ScriptInfo, environment: Mapping[str, str], installed: S
         if len(candidates) == 1:
             return next(iter(candidates))
     return expected_backend(environment, lambda name: name in installed)
-
-
-def one_process_only(seen: str, fix: str = "") -> Finding:
-    did = "running the script in one process, on one device"
-    return finding("one-process-only", "can't start a process for each device", seen=seen, did=did, fix=fix)
 
 
 def _refusal(cluster: ClusterSpec, seen: str, fix: str) -> RefusalError:
@@ -131,11 +146,12 @@ def read_script(arguments: Sequence[str]) -> ScriptInfo:
         script = script / "__main__.py" if script.is_dir() else script
         root, waiting = script.parent, [script]
     info, own, seen = ScriptInfo(), set(waiting), set[Path]()
+    info.starts_with_keras = len(waiting) == 1 and _starts_with_keras(waiting[0], root)
     while waiting and len(seen) < _MOST_FILES:
         if (path := waiting.pop(0)) in seen:
             continue
         seen.add(path)
-        nodes = _parse(path)
+        nodes = list(ast.walk(_parse(path)))
         _note_backends(nodes, info)
         for folder, module in _imports(nodes, root, path):
             info.imports_keras |= "keras" in module
@@ -148,13 +164,25 @@ def read_script(arguments: Sequence[str]) -> ScriptInfo:
     return info
 
 
-def _parse(path: Path) -> list[ast.AST]:
-    """The file's syntax nodes. What is wrong with it is left for the script's interpreter to say."""
+def _parse(path: Path) -> ast.Module:
+    """The file's syntax tree. What is wrong with it is left for the script's interpreter to say."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            return list(ast.walk(ast.parse(path.read_bytes())))  # given bytes, it heeds the coding line
+            return ast.parse(path.read_bytes())  # given bytes, it heeds the coding line
     except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
-        return []
+        return ast.Module([], [])
+
+
+def _starts_with_keras(path: Path, root: Path) -> bool:
+    """Whether nothing but imports of libraries, and calls on `os.environ`, come before the import of Keras."""
+    for statement in _parse(path).body:
+        nodes = list(ast.walk(statement))
+        imports = list(_imports(nodes, root, path))
+        if any(any(_files(*one)) for one in imports) or any("environ." not in _name(one.func) for one in _calls(nodes)):
+            return False
+        if isinstance(statement, ast.Import | ast.ImportFrom) and any("keras" in module for _, module in imports):
+            return True
+    return False
 
 
 def _files(folder: Path, module: str) -> Iterator[Path]:
@@ -193,7 +221,9 @@ def _note_backends(nodes: list[ast.AST], info: ScriptInfo) -> None:
         values: list[ast.AST] = [value]
         if isinstance(value, ast.Name):
             values = [given for target, given in assignments if _name(target) == value.id]
-        return {one.value for one in values if isinstance(one, ast.Constant) and isinstance(one.value, str)}
+        found = [one.value for one in values if isinstance(one, ast.Constant) and isinstance(one.value, str)]
+        info.computes_backend |= not found or len(found) < len(values)
+        return set(found)
 
     def note(key: ast.AST | None, value: ast.AST, into: set[str]) -> None:
         if isinstance(key, ast.Constant) and key.value == _VARIABLE:

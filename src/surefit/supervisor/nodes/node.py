@@ -18,7 +18,7 @@ from surefit.protocol.journal import Journal, say
 from surefit.supervisor.child_process import Exit
 from surefit.supervisor.crash import describe_status, last_error_message, report_ending
 from surefit.supervisor.monitor import Outcome, ProcessFiles, ProcessMonitor, report_causes, watchdog_failed
-from surefit.supervisor.nodes.layout import NodeLayout
+from surefit.supervisor.nodes.layout import NodeLayout, bypass_of_proxy
 from surefit.supervisor.nodes.peers import AgentClient
 from surefit.supervisor.nodes.status import Fault, JobInfo, RankStatus, Verdict
 from surefit.supervisor.plan import LaunchPlan
@@ -39,6 +39,7 @@ _LOST_PEER = (
 _MAY_FOLLOW_FROM_A_PEER = re.compile(rf"Traceback \(most recent call last\)|{_LOST_PEER}".encode())
 _FATAL = {
     **dict.fromkeys(("peers-disagree", "peers-disagree-on-data"), "the processes disagree"),
+    "output-out-of-step": "the processes are out of step",
     MISJUDGED: "the same processes would be started",
 }
 _SECONDS_TO_HOLD = 3.0
@@ -123,7 +124,8 @@ class Rank:
         return RankStatus(self.number, state, pulse, detector.without_progress, waits_for, is_at_its_exit)
 
     def _find_fault(self, findings: list[Finding]) -> Fault | None:
-        if causes := [found for found in findings if found.code in _FATAL]:  # the script may catch the exit
+        # The script may catch the exit that follows.
+        if causes := [found for found in findings if found.code in _FATAL and found.severity == "error"]:
             return Fault(Failure(2, causes=causes, fatal_because=_FATAL[causes[0].code]), "has stopped the job")
         if not (self.exit.status if self.exit else self.files.has_exception()):
             return None
@@ -158,7 +160,7 @@ def _variables(plan: LaunchPlan, member: Member) -> dict[str, str]:
     }
     if plan.environment.get("PYTHONHASHSEED", "") in ("", "random"):  # a set of labels must have one order everywhere
         variables["PYTHONHASHSEED"] = member.seed
-    if member.local_size > 1 and not plan.environment.get("OMP_NUM_THREADS"):
+    if member.has_share_of_cores:
         variables["OMP_NUM_THREADS"] = max(1, len(os.sched_getaffinity(0)) // member.local_size)
     return {name: str(value) for name, value in variables.items()}
 
@@ -203,8 +205,10 @@ class Node:
 
     def __init__(self, plan: LaunchPlan, layout: NodeLayout, job: JobInfo, folder: Path, journal: Journal) -> None:
         self._journal = journal
-        self.members = [_member(layout, job, position) for position in range(layout.processes)]
-        self.ranks = [Rank(plan, one, folder / f"rank-{one.rank}") for one in self.members]
+        plan = dataclasses.replace(plan, environment={**plan.environment, **bypass_of_proxy(plan, layout)})
+        self.members = [_member(plan, layout, job, folder, position) for position in range(layout.processes)]
+        self.ranks = self._started = [Rank(plan, one, folder / f"rank-{one.rank}") for one in self.members]
+        """The processes that run the script: those that were started, or rank 0 alone."""
         self._events = RankEventReader([rank.files.events for rank in self.ranks], journal)
         self._is_polling = True
         self._polled = self._updated = 0.0
@@ -215,7 +219,7 @@ class Node:
 
     @property
     def runs(self) -> bool:
-        return any(rank.runs for rank in self.ranks)
+        return any(rank.runs for rank in self._started)
 
     def send_signal(self, number: int) -> None:
         for rank in self.ranks:
@@ -228,11 +232,26 @@ class Node:
                 rank.pid = pid
                 rank.stderr.start()
         for position, ended in agent.exits.items():
-            self.ranks[position].exit = ended
+            self._started[position].exit = ended
         self._events.catch_up()
 
+    def dismiss_peers(self) -> bool:
+        """Ends all processes but rank 0 if it has just closed the gate. Returns whether it has."""
+        first, *peers = self.ranks
+        if not (peers and self.has_started and (gate := self.members[0].gate)):
+            return False
+        if first.exit or first.status.fault:  # perhaps before it came to import Keras
+            gate.decide("closed" if self.members[1].is_held else "open")
+        if gate.decision() != "closed":
+            return False
+        for rank in peers:
+            rank.send_signal(signal.SIGKILL)
+        self.ranks = [first]
+        return True
+
     def statuses(self, now: float) -> list[RankStatus]:
-        if self._is_polling and self.runs and now - self._polled >= self.ranks[0].monitor.poll_seconds:
+        is_due = now - self._polled >= self.ranks[0].monitor.poll_seconds
+        if self._is_polling and is_due and any(rank.runs for rank in self.ranks):
             elapsed, self._polled = now - self._polled, now
             try:
                 self._poll(elapsed)
@@ -240,7 +259,7 @@ class Node:
                 self._is_polling = False
                 self._journal.add(watchdog_failed(error))
         elapsed, self._updated = now - self._updated, now
-        for rank, findings in zip(self.ranks, self._events.findings, strict=True):
+        for rank, findings in zip(self.ranks, self._events.findings, strict=False):
             rank.update_status(elapsed, findings)
         return [rank.status for rank in self.ranks]
 
@@ -270,7 +289,7 @@ class Node:
 
     def finish(self) -> None:
         """Takes in the last output and events. The agent must have ended, and with it every writer to stderr."""
-        for rank in self.ranks:
+        for rank in self._started:
             with contextlib.suppress(OSError):
                 if rank.pid is None:
                     rank.stderr.start()
@@ -295,7 +314,7 @@ class Node:
             self._journal.add_event(verdict.finding)
 
 
-def _member(layout: NodeLayout, job: JobInfo, local_rank: int) -> Member:
+def _member(plan: LaunchPlan, layout: NodeLayout, job: JobInfo, folder: Path, local_rank: int) -> Member:
     return Member(
         backend=layout.backend,
         rank=job.first_rank(layout.cluster.node) + local_rank,
@@ -310,4 +329,7 @@ def _member(layout: NodeLayout, job: JobInfo, local_rank: int) -> Member:
         is_on_loopback=job.is_on_loopback,
         devices=sum(arrival.devices for arrival in job.arrivals),
         local_size=layout.processes,
+        folder=str(folder),
+        is_held=layout.holds_peers and local_rank > 0,
+        has_share_of_cores=layout.processes > 1 and not plan.environment.get("OMP_NUM_THREADS"),
     )

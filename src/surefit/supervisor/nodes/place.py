@@ -1,14 +1,19 @@
 """Finds which node of how many this is: from the command line, or else from torchrun or SLURM."""
 
 import ipaddress
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import psutil
+
+from surefit.findings import Finding, finding
 from surefit.protocol.job import address
 
 _LOOPBACK = "127.0.0.1"
 _SLURM_PORTS = range(20000, 30000)  # below those that Linux hands out
+_SLURM_INTERACTIVE_STEP = 0xFFFFFFFA
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?)):([0-9]{1,5})", re.ASCII)
 _FIRST_OF_A_RANGE = re.compile(r"\[([^,\-\]]*)[^\]]*\]")
 
@@ -72,9 +77,9 @@ def _from_torchrun(environment: Mapping[str, str]) -> tuple[str, int, int, str] 
 
 def _from_slurm(environment: Mapping[str, str]) -> tuple[str, int, int, str] | None:
     """The tasks of an `srun` step. A batch script's own command has no step, and runs alone, as does one in a shell."""
-    if not {"SLURM_STEP_NODELIST", "SLURM_STEP_NUM_TASKS"} <= environment.keys() or "SLURM_PTY_PORT" in environment:
+    if not {"SLURM_STEP_NODELIST", "SLURM_STEP_NUM_TASKS"} <= environment.keys():
         return None
-    if (tasks := _number(environment, "SLURM_STEP_NUM_TASKS")) < 2:
+    if (tasks := _number(environment, "SLURM_STEP_NUM_TASKS")) < 2 or _is_in_a_slurm_shell(environment):
         return None
     first = _FIRST_OF_A_RANGE.sub(r"\1", environment["SLURM_STEP_NODELIST"]).partition(",")[0]
     host = _LOOPBACK if environment.get("SLURM_STEP_NUM_NODES") == "1" else first
@@ -82,6 +87,36 @@ def _from_slurm(environment: Mapping[str, str]) -> tuple[str, int, int, str] | N
     serial = 101 * _number(environment, "SLURM_JOB_ID") + _number(environment, "SLURM_STEP_ID")
     port = _SLURM_PORTS[serial % len(_SLURM_PORTS)]
     return "SLURM", tasks, _number(environment, "SLURM_PROCID"), address(host, port)
+
+
+def _is_in_a_slurm_shell(environment: Mapping[str, str]) -> bool:
+    """Whether the step's task is an interactive shell, in which this command was typed.
+
+    A step inherits SLURM_PTY_PORT from the shell in which its `srun` was typed, but not that shell's terminal.
+    """
+    if environment.get("SLURM_STEP_ID") == str(_SLURM_INTERACTIVE_STEP):
+        return True
+    task = environment.get("SLURM_TASK_PID", "")
+    if "SLURM_PTY_PORT" not in environment or task == str(os.getpid()):
+        return False
+    try:
+        return os.isatty(0) or psutil.Process(int(task)).terminal() is not None
+    except (ValueError, psutil.Error):
+        return False
+
+
+def tasks_run_apart(environment: Mapping[str, str]) -> Finding | None:
+    """For a run that goes on alone: a finding if it is one of several tasks, which may each run the same command."""
+    sizes = {"SLURM": "SLURM_STEP_NUM_TASKS", "mpirun": "OMPI_COMM_WORLD_SIZE", "mpiexec": "PMI_SIZE"}
+    for starter, name in ({"torchrun": "WORLD_SIZE"} if "TORCHELASTIC_RUN_ID" in environment else sizes).items():
+        if (tasks := environment.get(name, "")).isdecimal() and int(tasks) > 1:
+            summary = f"this run goes on alone, although {starter} has {tasks} tasks"
+            if starter == "SLURM" and _is_in_a_slurm_shell(environment):
+                seen, fix = "it was started in the step's interactive shell", "to use all tasks, put `srun` before it"
+                return finding("tasks-run-apart", summary, seen=seen, fix=fix, severity="info")
+            seen = f"{name} is {tasks}; if each task runs this command, they all write the same files"
+            return finding("tasks-run-apart", summary, seen=seen)
+    return None
 
 
 def _number(environment: Mapping[str, str], name: str) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from surefit.doctor.hardware import nvml, visibility
 from surefit.findings import Finding, RefusalError, finding
-from surefit.protocol.job import listen
+from surefit.protocol.job import address, listen, listening_address
 from surefit.protocol.journal import say
 from surefit.supervisor.nodes.layout import NodeLayout
 from surefit.supervisor.nodes.peers import DOUBTFUL_SECONDS, LOST_SECONDS, Peers
@@ -66,7 +66,8 @@ class Rendezvous:
             if own.refusal:
                 self._let_all_hear(peers, max(len(statuses), cluster.nodes) - 1)
             elif missing and self._has_waited_enough(peers.now - opened, missing):
-                own.refusal = self._never_arrived(missing, f"node 0 listens at {cluster.coordinator}")
+                where = address(listening_address(cluster.host) or cluster.host, cluster.port)
+                own.refusal = self._never_arrived(missing, f"node 0 listens at {where}")
                 self._let_all_hear(peers, len(statuses) - 1)
             elif not missing and not duplicate:
                 names, port = [status.name for status in statuses], self._scripts_port(peers.agent.port)
@@ -136,13 +137,15 @@ class Rendezvous:
         return seconds > self._limit
 
     def _never_arrived(self, missing: list[int], seen: str) -> Finding:
+        if (starter := self._cluster.named_by) != "--nodes":
+            seen += f"\n{starter}'s variables ask for {self._cluster.nodes} nodes; `--nodes 1` runs this host alone"
         return finding("peer-never-arrived", f"{_name(missing)} didn't arrive within {self._limit:.0f} s", seen=seen)
 
     def _scripts_port(self, stores_port: int) -> int:
         """The port for the script's processes. On torch they share the store; JAX's rank 0 starts its own service."""
         if self._layout.backend == "torch":
             return stores_port
-        with listen(self._cluster.host, 0, self._cluster.is_on_loopback) as probe:
+        with listen(self._cluster.host, 0) as probe:
             return int(probe.getsockname()[1])
 
 

@@ -99,6 +99,8 @@ class Verdict:
     finding: Finding | None = None
     """What to report. None where the job ended as one process would have: all failed alike, or were asked to end."""
     is_a_stall: bool = False
+    ends_job: bool = True
+    """False for a stall that is only reported."""
     give_up_reason: str | None = None
     """Why not to restart."""
 

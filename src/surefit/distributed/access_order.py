@@ -1,10 +1,12 @@
-"""Tells each process how far the others have got with the script's saves and loads.
+"""Tells each process how far the others have got with the script's saves, loads and calls to a tracker.
 
 A script may make a save in some processes only, so counting saves would put the processes out of step. A turn is known
 by its moment, which counts the Keras calls and steps that all processes make alike, and by the lines that led to it.
 """
 
+import atexit
 import contextlib
+import functools
 import hashlib
 import json
 import math
@@ -17,11 +19,12 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
-from surefit.distributed.store import KeyValueStore, wait_until
+from surefit.distributed.store import KeyValueStore, store_of, wait_until
 from surefit.loop.tracebacks import is_own_frame
+from surefit.protocol.job import Member
 
 PATIENCE_SECONDS = 60.0
-"""How long to wait for a process that is in the script's own code, where it may be waiting for this one."""
+"""How long to wait for a process that is in the script's own code, and may be waiting for this one, where going on is safe."""
 _SECONDS_BETWEEN_MARKS = 0.25
 _NOTES_BEFORE_TIDYING = 16
 _MOMENTS_BETWEEN_BARRIERS = 1 << 40
@@ -83,6 +86,10 @@ class FileAccessOrder:
         with contextlib.suppress(RuntimeError):  # the job's store has gone before it
             self._post_mark()
 
+    @property
+    def is_closed(self) -> bool:
+        return self._has_closed.is_set()
+
     def tick(self) -> None:
         """Begins a new moment, before something that all processes do together."""
         if not self.is_taken:
@@ -130,14 +137,14 @@ class FileAccessOrder:
                 self._store().delete(_note_key(self._rank, old))
                 self._notes.remove(old)
 
-    def note_of(self, rank: int, turn: Turn) -> Note | None:
+    def note_of(self, rank: int, turn: Turn, gives_up: bool = False) -> Note | None:
         """What that process posted at `turn`. None if it went past without.
 
         Raises:
-            OverdueError: It did neither.
+            OverdueError: It did neither, and this one `gives_up`.
         """
         key = _note_key(rank, turn)
-        self._wait(rank, turn, or_until=lambda _: self._store().get(key) is not None)
+        self._wait(rank, turn, lambda _: self._store().get(key) is not None, gives_up)
         note = self._store().get(key)
         return None if note is None else dict(json.loads(note))
 
@@ -149,9 +156,9 @@ class FileAccessOrder:
             return mark.within is not None and not self._mark.is_past(Turn(*mark.within))
 
         for rank in self._others:
-            self._wait(rank, turn, or_until=has_skipped_it)
+            self._wait(rank, turn, has_skipped_it, gives_up=True)
 
-    def _wait(self, rank: int, turn: Turn, or_until: Callable[[_Mark], bool]) -> None:
+    def _wait(self, rank: int, turn: Turn, or_until: Callable[[_Mark], bool], gives_up: bool) -> None:
         idle_since = time.monotonic()
 
         def has_come() -> bool:
@@ -159,7 +166,7 @@ class FileAccessOrder:
             if (mark := self._mark_of(rank)).is_past(turn) or or_until(mark):
                 return True
             idle_since = time.monotonic() if mark.is_busy else idle_since
-            if time.monotonic() - idle_since > PATIENCE_SECONDS:
+            if gives_up and time.monotonic() - idle_since > PATIENCE_SECONDS:
                 raise OverdueError(f"rank {rank} didn't get that far in {PATIENCE_SECONDS:g} s")
             return False
 
@@ -184,6 +191,14 @@ class FileAccessOrder:
             if mark != self._posted:
                 self._store().set(f"output/mark/{self._rank}", json.dumps(mark).encode())
                 self._posted = mark
+
+
+@functools.cache
+def order_of(member: Member) -> FileAccessOrder:
+    store = store_of(member)
+    order = FileAccessOrder(lambda: store, member.rank, member.size)
+    atexit.register(order.close)  # it runs before JAX's own, which waits for the other processes
+    return order
 
 
 def _note_key(rank: int, turn: Turn) -> str:
