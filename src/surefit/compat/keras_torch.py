@@ -1,6 +1,7 @@
 """Private names that Surefit uses on Keras's torch backend."""
 
 import pkgutil
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -20,6 +21,7 @@ DEFAULT_DEVICE = first_found(
     Target("keras.src.backend.torch.core", "DEFAULT_DEVICE"),
 )
 MASK = "_keras_mask"
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 is_inferring_shapes = IN_SYMBOLIC_SCOPE
 is_stateless = Target("keras.src.backend.common.stateless_scope", "in_stateless_scope", "")
@@ -30,6 +32,7 @@ PARALLEL_NEEDS = [
     *attributes("keras:Layer", "_layers _trainable_variables _non_trainable_variables _losses"),
     *attributes("keras:Layer", "_remat_mode _convert_input_args"),
     *attributes("keras.layers:BatchNormalization", "_reduction_axes"),
+    *(Target("torch.nn.modules.module", f"_global{kind}") for kind in _HOOKS),
 ]
 
 
@@ -66,8 +69,30 @@ def added_losses(layer: Any) -> list[Any]:
     return list(layer._losses)
 
 
-def has_call_wrappers(layer: Any) -> bool:
-    return bool(layer._remat_mode or layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks)
+def is_rematerialized(layer: Any) -> bool:
+    return bool(layer._remat_mode)
+
+
+def submodules(module: Any) -> dict[str, Any]:
+    """The attributes that torch keeps apart from a module's others."""
+    return vars(module).get("_modules", {})  # type: ignore[no-any-return]
+
+
+def modules_of(layers: Iterable[Any]) -> list[tuple[Any, Any]]:
+    """Pairs each layer with itself, and with each of torch's modules that it wraps."""
+    return [
+        (layer, module)
+        for layer in layers
+        for module in (layer, *(layer.module.modules() if isinstance(layer, keras.layers.TorchModuleWrapper) else ()))
+    ]
+
+
+def has_hooks(module: Any) -> bool:
+    return any(map(vars(module).get, _HOOKS))
+
+
+def has_global_hooks() -> bool:
+    return any(getattr(torch.nn.modules.module, f"_global{kind}") for kind in _HOOKS)
 
 
 def inherited_training() -> bool | None:

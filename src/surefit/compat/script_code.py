@@ -6,7 +6,6 @@ Any other installed package counts as the script's: a script may itself be insta
 import contextlib
 import functools
 import signal
-import sys
 import threading
 import types
 from collections import deque
@@ -15,15 +14,9 @@ from typing import Any
 
 import keras
 
-_KNOWN = frozenset(
-    {"surefit", "keras", "tensorflow", "jax", "jaxlib", "numpy", "ml_dtypes", "scipy", *sys.stdlib_module_names}
-)
+from surefit.compat.packages import is_known_module
+
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
-
-
-def is_known_module(name: object) -> bool:
-    """Whether the module of this name is part of Keras, TensorFlow, JAX, NumPy, Python or Surefit."""
-    return str(name).partition(".")[0] in _KNOWN
 
 
 def find_script_code(*parts: Any) -> str | None:

@@ -16,7 +16,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from surefit.compat.script_code import find_script_code, is_known_module
+from surefit.compat.packages import is_known_module
+from surefit.compat.script_code import find_script_code
 from surefit.loop.call import Call
 
 _MOST_OBJECTS = 100_000

@@ -7,7 +7,6 @@ import keras
 import torch
 from torch import Tensor
 
-from surefit.backends.splitting_findings import warn_of_overflows
 from surefit.backends.torch.parallel.calls import run_with
 from surefit.backends.torch.parallel.group import Group
 from surefit.backends.torch.parallel.splitting import Splitter
@@ -82,11 +81,8 @@ class SharedStep:
     @functools.cached_property
     def _splitter(self) -> Splitter:
         """The splitter, made when a step is first shared, since connecting waits for all processes."""
-        if self._trains:
-            warn_of_overflows(self._model, self._journal)
-        return Splitter(
-            self._model, group_of(self._consistency.member), self._journal, self._consistency.have_all_failed
-        )
+        group = group_of(self._consistency.member)
+        return Splitter(self._model, group, self._journal, self._consistency.have_all_failed)
 
     @functools.cached_property
     def _broadcast_batch(self) -> BatchBroadcaster:

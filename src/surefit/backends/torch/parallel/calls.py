@@ -133,7 +133,7 @@ def is_stock(layer: Any) -> bool:
     return (
         all(map(is_keras_code, own_parts))
         and not isinstance(layer, _RUN_OTHER_CODE)
-        and not keras_torch.has_call_wrappers(layer)
+        and not keras_torch.is_rematerialized(layer)
     )
 
 

@@ -7,7 +7,7 @@ processes' metrics.
 import datetime
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,29 +22,39 @@ _FOR_EVER = datetime.timedelta(days=7)  # the watchdog ends a wait, and can say 
 class Group:
     """A gloo or NCCL process group of all the job's processes."""
 
-    def __init__(self, backend: Any, device: torch.device) -> None:
-        self._backend, self.device = backend, device
+    def __init__(self, backend: Any, device: torch.device, on_host: Any) -> None:
+        self._backend, self.device, self._on_host = backend, device, on_host
         self.rank: int = backend.rank()
         self.size: int = backend.size()
         self.collectives = 0
         """The number of collectives started, which is the same in all processes that are at the same point."""
+        self.before_collective: Callable[[], None] | None = None
 
     @classmethod
     def connect(cls, store: Any, member: Member, device: torch.device, own_address: str) -> "Group":
-        place = torch_internals.prefixed_store(f"collectives/{device.type}", store), member.rank, member.size
-        if device.type == "cuda":
-            if member.is_on_loopback:
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            return cls(torch_internals.nccl(*place, _FOR_EVER), device)
+        def place(kind: str) -> tuple[Any, int, int]:
+            return torch_internals.prefixed_store(f"collectives/{kind}", store), member.rank, member.size
+
         address = None if "GLOO_SOCKET_IFNAME" in os.environ else own_address
-        return cls(torch_internals.gloo(*place, _FOR_EVER, address), torch.device("cpu"))
+        gloo = torch_internals.gloo(*place("cpu"), _FOR_EVER, address)
+        if device.type != "cuda":
+            return cls(gloo, torch.device("cpu"), gloo)
+        if member.is_on_loopback:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        return cls(torch_internals.nccl(*place("cuda"), _FOR_EVER), device, gloo)
+
+    def any(self, own: bool) -> bool:
+        """Whether it is true in any process. It goes between the hosts' memories, and doesn't wait for a GPU."""
+        flags = torch.empty(self.size, dtype=torch.uint8, device="cpu")
+        torch_internals.gather_into(self._on_host, flags, flags.new_full([1], own)).wait()
+        return any(flags.tolist())
 
     def gather(self, tensor: Tensor) -> Tensor:
         """All processes' tensors, joined along the first axis."""
         own = tensor.to(self.device).contiguous()
         joined = own.new_empty((self.size * len(own), *own.shape[1:]))
         if own.numel():
-            self.collectives += 1
+            self._begin(1)
             torch_internals.gather_into(self._backend, _as_bytes(joined), _as_bytes(own)).wait()
         return joined.to(tensor.device)
 
@@ -57,7 +67,7 @@ class Group:
     def start_all_reduce(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Any]]:
         """The sums, on the group's device, and the work to wait for before they are read."""
         buffers, sums = self._packed(tensors)
-        self.collectives += len(buffers)
+        self._begin(len(buffers))
         real = (torch.view_as_real(buffer) if buffer.is_complex() else buffer for buffer in buffers)
         return sums, [self._backend.allreduce([buffer]) for buffer in real]
 
@@ -72,6 +82,11 @@ class Group:
         """Whether `value` has the same `repr` in all processes."""
         number = zlib.crc32(repr(value).encode())
         return set(self.gather(torch.tensor([number])).tolist()) == {number}
+
+    def _begin(self, collectives: int) -> None:
+        if self.before_collective:
+            self.before_collective()
+        self.collectives += collectives
 
     def _packed(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """One buffer a dtype, and each tensor's copy within them."""

@@ -14,14 +14,16 @@ from torch import OutOfMemoryError, Tensor
 from surefit.backends.torch.parallel import rules
 from surefit.backends.torch.parallel.calls import LayerCall, is_stock
 from surefit.backends.torch.parallel.group import Group
+from surefit.backends.torch.parallel.guard import MustRunWholeError, refuse_hooks
 from surefit.backends.torch.parallel.observer import READS
 from surefit.backends.torch.parallel.rules import Kind, TraceSizes, UnprovenError, Varies, require, with_rows
 from surefit.backends.torch.parallel.sharding import Window
 from surefit.backends.torch.parallel.trace import MOMENTS, Trace, TracedCall, TracedOp, trace
-from surefit.compat import keras_common, torch_internals
+from surefit.compat import keras_common, keras_torch, torch_internals
 from surefit.findings import describe_error
 
 CUSTOM_GRADIENT = "a custom gradient"
+IN_ANOTHER_PROCESS = "its code or hooks do something else in another process"
 _OTHER_OPERATIONS = "its operations change with the number of rows"
 _REFUSED = {
     CUSTOM_GRADIENT: "it has a custom gradient",
@@ -61,6 +63,8 @@ class PlanNode:
     reason: str = ""
     """Why it runs whole."""
     exposed: Collection[int] = ()
+    runs_scripts_code: bool = False
+    """Whether it, or a layer inside it, must run under a guard."""
 
     def walk(self) -> Iterator["PlanNode"]:
         yield self
@@ -71,15 +75,13 @@ class PlanNode:
 
 def prove(small: Trace, large: Trace, sizes: TraceSizes, unstable: Collection[Any]) -> PlanNode:
     faults = dict.fromkeys(unstable, "its operations keep changing from call to call")
-    for layer, values in small.values.items():
-        if values != large.values.get(layer):
-            faults[layer] = "it stores a value that depends on the number of rows"
     for layer, kept in small.stored.items():
         if kept != large.stored[layer] or any(has_gradient for _, has_gradient in kept):
             faults[layer] = "it stores a tensor for other code to use"
     try:
         require(not (small.leaks or large.leaks), "it stores a tensor outside its layers")
-        require(not (small.root.changes_operand or large.root.changes_operand), "it changes its argument in place")
+        shares_memory = small.root.shares_memory or large.root.shares_memory
+        require(not shares_memory, f"it {shares_memory}")
         root = _Proof(sizes, faults).plan_layer(small.root, large.root)
         # A layer may store a tensor without being called, as when another sets its attribute.
         covered = {one for node in root.walk() if node.reason for one in keras_common.all_layers(node.layer)}
@@ -113,8 +115,9 @@ class _Proof:
             how, events, reason = "whole", [], _reason(error)
         why = f"the results of {name} can't be cut by rows" + (f", as {reason}" if reason else "")
         results = self._tensors(small.results, large.results, why)
-        require(not (reason and small.changes_operand), f"{name} changes its argument in place")
-        return PlanNode(small.layer, how, operands, results, events, reason, small.exposed)
+        require(not (reason and small.shares_memory), f"{name} {small.shares_memory}")
+        runs_scripts_code = small.runs_scripts_code or large.runs_scripts_code
+        return PlanNode(small.layer, how, operands, results, events, reason, small.exposed, runs_scripts_code)
 
     def _tensors(self, small: list[Any], large: list[Any], why: str) -> list[Kind]:
         try:
@@ -171,30 +174,53 @@ class Plan:
     window: Window
     written: list[Tensor] = field(default_factory=list)
     """The tensors that the call changes."""
+    is_provisional: bool = False
+    """Whether it runs whole for a reason that may pass, such as a hook, or a cache that its first call fills."""
 
     def __post_init__(self) -> None:
         nodes = list(self.root.walk())
         self.whole_layers = {node.layer: node.reason for node in nodes if node.how == "whole"}
-        self.changeable = {
-            *(layer for whole in self.whole_layers for layer in keras_common.all_layers(whole)),
-            *(node.layer for node in nodes if node.how == "watched" and not is_stock(node.layer)),
-        }
+        self.changeable = {layer for whole in self.whole_layers for layer in keras_common.all_layers(whole)}
         """The layers whose attributes the call may change."""
+        self._layers = list({layer: None for node in nodes for layer in keras_common.all_layers(node.layer)})
+        self._modules, self._code = keras_torch.modules_of(self._layers), list(map(_code_of, self._layers))
+
+    @classmethod
+    def provisional(cls, layer: Any, window: Window, error: MustRunWholeError) -> "Plan":
+        plan = cls(PlanNode(layer, "whole"), window, is_provisional=True)
+        plan.whole_layers = {layer if error.layer is None else error.layer: error.reason} if error.reason else {}
+        return plan
 
     @property
     def cost(self) -> float:
         return math.inf if self.root.how == "whole" else len(self.whole_layers)
 
+    def check_layers(self) -> None:
+        """Raises if the script has given a layer a hook, or other code, since the proof."""
+        refuse_hooks(self._modules)
+        if self._code != list(map(_code_of, self._layers)):
+            raise MustRunWholeError
+
+
+def _code_of(layer: Any) -> tuple[Any, ...]:
+    own = vars(layer)
+    return type(layer).call, own.get("call"), own.get("activation"), layer.dtype_policy
+
 
 def plan_call(call: LayerCall, group: Group, unstable: Collection[Any]) -> Plan:
     """Decides how a call is split. Every process traces the same rows, and so should come to the same plan."""
-    plan = _for_windows_of(math.ceil(call.rows / group.size), call, group, unstable)
-    if plan.cost and plan.window.size == 1 and call.rows > 2:  # an axis of one can be squeezed away, or take a shortcut
-        plan = min(plan, _for_windows_of(2, call, group, unstable), key=lambda one: one.cost)
-    summary = [plan.window.size, *((node.how, len(node.events)) for node in plan.root.walk())]
-    if group.agrees_on(summary):
+    size = math.ceil(call.rows / group.size)
+    try:
+        refuse_hooks(keras_torch.modules_of(keras_common.all_layers(call.layer)))
+        plan = _for_windows_of(size, call, group, unstable)
+        if plan.cost and size == 1 and call.rows > 2:  # an axis of one can be squeezed away, or take a shortcut
+            plan = min(plan, _for_windows_of(2, call, group, unstable), key=lambda one: one.cost)
+    except MustRunWholeError as error:
+        plan = Plan.provisional(call.layer, Window(group, call.rows, size), error)
+    nodes = [(node.how, len(node.events), node.runs_scripts_code) for node in plan.root.walk()]
+    if group.agrees_on([plan.window.size, plan.is_provisional, nodes]) or plan.is_provisional:
         return plan
-    return Plan(PlanNode(call.layer, "whole", reason="the processes traced it with different results"), plan.window)
+    return Plan.provisional(call.layer, plan.window, MustRunWholeError(IN_ANOTHER_PROCESS))
 
 
 def _for_windows_of(

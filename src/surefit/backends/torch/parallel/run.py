@@ -1,6 +1,6 @@
 """Executes a plan: one layer call, on this process's window of the rows."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from surefit.backends.layer_calls import merge_moments
 from surefit.backends.torch.parallel import draws, sharding
 from surefit.backends.torch.parallel.calls import CallHandler, LayerCall, replace_tensors, run_with, tensors_of
+from surefit.backends.torch.parallel.guard import Guard, blaming
 from surefit.backends.torch.parallel.observer import Observer, name_of, signature_of
 from surefit.backends.torch.parallel.proof import ExpectedOp, PlanNode
 from surefit.backends.torch.parallel.rules import Kind
@@ -39,21 +40,21 @@ class _Cursor:
 class Run(CallHandler):
     """One execution of a plan, which checks that each layer does what was proven."""
 
-    def __init__(
-        self, window: Window, weights: Weights, run_whole: Function, on_own_numbers: Callable[[], None]
-    ) -> None:
-        self._window, self._weights = window, weights
-        self._run_whole, self._on_own_numbers = run_whole, on_own_numbers
+    def __init__(self, window: Window, weights: Weights, guard: Guard, run_whole: Function) -> None:
+        self._window, self._weights, self._guard, self._run_whole = window, weights, guard, run_whole
         self._observer = Observer(self._on_operation, lambda name, _: self._expect(name))
         self._wholes: dict[int, tuple[Tensor, list[int], Tensor]] = {}
         """Each window that was cut from a whole tensor, with its version and that tensor, by the window's `id`."""
 
-    def execute(self, node: PlanNode, call: LayerCall) -> Any:
+    def compute(self, node: PlanNode, call: LayerCall) -> Any:
+        """Returns the window's results."""
         window = self._window
         self._cursor = _Cursor(node, iter([node]))
         with self._weights.shared(window.group):
             piece = call.on(lambda operand: self._enter(operand, call.row_axis(operand)))
-            results = run_with(self, self.call, piece)
+            return run_with(self, self.call, piece)
+
+    def gather(self, node: PlanNode, results: Any) -> Any:
         axes = self._axes(results, node.results, node)
         return replace_tensors(results, lambda result: self._leave(result, axes[id(result)]))
 
@@ -74,7 +75,11 @@ class Run(CallHandler):
             return call.run()
         if not isinstance(node, PlanNode) or node.layer is not call.layer:
             raise DeviationError(outer.node.layer)
-        results = self._run(node, call)
+        if node.runs_scripts_code or outer.node.runs_scripts_code:
+            with blaming(node.layer), self._guard.switched(node.runs_scripts_code):
+                results = self._run(node, call)
+        else:
+            results = self._run(node, call)
         if not node.exposed:
             return results
         with self._observer.switched(False):
@@ -116,10 +121,15 @@ class Run(CallHandler):
         window = self._window
         axes = self._axes((call.arguments, call.keywords), node.operands, self._cursor.node)
         whole = call.on(lambda operand: sharding.leave(operand, axes[id(operand)], window))
+        pieces = dict(zip(map(id, whole.tensors), call.tensors, strict=True))
         with self._weights.unshared():
             results = self._run_whole(whole)
         axes = self._axes(results, node.results, self._cursor.node, are_whole=True)
-        return replace_tensors(results, lambda result: sharding.enter(result, axes[id(result)], window))
+
+        def cut(result: Tensor) -> Tensor:
+            return pieces[id(result)] if id(result) in pieces else sharding.enter(result, axes[id(result)], window)
+
+        return replace_tensors(results, cut)
 
     def _axes(
         self, structure: Any, kinds: list[Kind], node: PlanNode, are_whole: bool = False
@@ -164,7 +174,7 @@ class Run(CallHandler):
 
     def _on_operation(self, operation: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if name_of(operation) and (plan := self._expect(signature_of(operation, arguments, keywords)).draw):
-            return draws.draw(operation, arguments, keywords, plan, self._window, self._on_own_numbers)
+            return draws.draw(operation, arguments, keywords, plan, self._window)
         return operation(*arguments, **keywords)
 
     def _expect(self, seen: Hashable) -> ExpectedOp:

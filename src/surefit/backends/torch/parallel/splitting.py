@@ -7,7 +7,7 @@ makes are tried in turn.
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import keras
@@ -17,9 +17,10 @@ from surefit.backends.splitting_findings import report_whole_layers
 from surefit.backends.torch.parallel.calls import CallHandler, LayerCall, handler, is_stock, run_with
 from surefit.backends.torch.parallel.effects import SideEffects
 from surefit.backends.torch.parallel.group import Group
-from surefit.backends.torch.parallel.proof import CUSTOM_GRADIENT, Plan, PlanNode, plan_call
+from surefit.backends.torch.parallel.guard import Guard, MustRunWholeError
+from surefit.backends.torch.parallel.proof import CUSTOM_GRADIENT, IN_ANOTHER_PROCESS, Plan, PlanNode, plan_call
 from surefit.backends.torch.parallel.run import DeviationError, Run
-from surefit.backends.torch.parallel.trace import UnbuiltError
+from surefit.backends.torch.parallel.trace import IN_FLOAT16
 from surefit.backends.torch.parallel.weights import Weights
 from surefit.compat import hooks, keras_common, keras_torch, torch_internals
 from surefit.compat.hooks import Function
@@ -34,9 +35,15 @@ _MOST_PLANS = 1024
 class Splitter(CallHandler):
     """Plans and runs the layer calls of one of a model's step functions."""
 
-    def __init__(self, model: Any, group: Group, journal: Journal, have_all_failed: Callable[[int], bool]) -> None:
+    def __init__(
+        self, model: Any, group: Group, journal: Journal, have_all_failed: Callable[[int], bool]
+    ) -> None:
         self._model, self._group, self._journal = model, group, journal
         self._have_all_failed = have_all_failed
+        self._guard: Guard | None = None
+        """The guard of the outermost split call that is running."""
+        self._calls_put_off = collections.Counter[Any]()
+        """How often each layer has run whole under a provisional plan."""
         self._plans: dict[Hashable, Plan] = {}
         self._weights: dict[Any, Weights] = {}
         self._deviations = collections.Counter[Any]()
@@ -61,19 +68,20 @@ class Splitter(CallHandler):
         if splittable.rows == 1:
             return self._whole(call, splits_within=False)
         while True:
-            try:
-                key, plan = self._plan(splittable)
-            except UnbuiltError:
-                self._weights.pop(layer)
-                return self._whole(call)
+            key, plan = self._plan(splittable)
             if plan.root.how == "whole":
+                self._expire_if_due(key, plan)
                 results = self._whole(call)
                 break
             effects = SideEffects(plan.changeable, plan.written)
             try:
-                run = Run(plan.window, self._weights[layer], self._whole, self._report_own_numbers)
-                results = run.execute(plan.root, splittable)
+                results = self._split(plan, splittable)
                 break
+            except MustRunWholeError as error:
+                effects.roll_back()
+                if self._guard:  # the call around this one must run whole too
+                    raise
+                self._plans[key] = Plan.provisional(layer, plan.window, error)
             except DeviationError as deviation:
                 effects.roll_back()
                 self._deviations[deviation.layer] += 1
@@ -91,11 +99,63 @@ class Splitter(CallHandler):
         self._report(plan.whole_layers)  # only now is a trace's failure known not to be the script's own
         return results
 
+    def _split(self, plan: Plan, call: LayerCall) -> Any:
+        guard = self._guard or Guard()
+        run = Run(plan.window, self._weights[call.layer], guard, self._whole)
+        with contextlib.nullcontext() if self._guard else self._guarded(guard, plan):
+            plan.check_layers()
+            pieces = run.compute(plan.root, call)
+        return run.gather(plan.root, pieces)
+
+    @contextlib.contextmanager
+    def _guarded(self, guard: Guard, plan: Plan) -> Iterator[None]:
+        """Has all processes give up a split call if one must, as when only rank 0 prints or has a hook.
+
+        They vote before each collective, or once where only Keras's code runs.
+        """
+        group = self._group
+
+        def vote() -> None:
+            is_given_up = group.any(False)
+            if is_given_up or not plan.root.runs_scripts_code:
+                group.before_collective = None
+            if is_given_up:
+                raise MustRunWholeError(IN_ANOTHER_PROCESS)
+
+        self._guard, group.before_collective = guard, vote
+        try:
+            deviation = None
+            try:
+                yield
+                guard.check()
+            except DeviationError as error:
+                deviation = error
+            if group.before_collective is not None:
+                vote()
+            if deviation:
+                raise deviation
+        except BaseException as error:
+            guard.roll_back()
+            if isinstance(error, MustRunWholeError) and group.before_collective is not None:
+                group.any(True)
+            raise
+        finally:
+            self._guard = group.before_collective = None
+
+    def _expire_if_due(self, key: Hashable, plan: Plan) -> None:
+        """Drops a provisional plan after the layer's 1st, 2nd, 4th, 8th and so on such call."""
+        if plan.is_provisional:
+            layer = plan.root.layer
+            self._calls_put_off[layer] += 1
+            if self._calls_put_off[layer].bit_count() == 1:
+                del self._plans[key], self._weights[layer]  # the call may build weights
+
     def _plan(self, call: LayerCall) -> tuple[Hashable, Plan]:
         if call.layer not in self._weights:
             self._weights[call.layer] = Weights(call.layer)
         trainable = self._weights[call.layer].trainable()
-        key = call.signature(), torch.is_grad_enabled(), keras_torch.inherited_training(), trainable
+        modes = torch.is_grad_enabled(), _autocast_dtype(self._group.device), keras_torch.inherited_training()
+        key = call.signature(), modes, trainable
         if key not in self._plans:
             if len(self._plans) >= _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
@@ -120,12 +180,16 @@ class Splitter(CallHandler):
     def _report(self, reasons: dict[Any, str]) -> None:
         if new := {layer: reason for layer, reason in reasons.items() if layer not in self._reported}:
             self._reported.update(new)
-            report_whole_layers(self._model, new, "every device", self._journal)
+            if IN_FLOAT16 in new.values():
+                summary = f"the float16 layers of {self._model.name} aren't split while they train"
+                did = "computing them whole on every device, so that the loss scale skips one device's steps"
+                self._journal.add(finding("float16-not-split", summary, seen=IN_FLOAT16, did=did))
+            others = {layer: reason for layer, reason in new.items() if reason != IN_FLOAT16}
+            report_whole_layers(self._model, others, "every device", self._journal)
 
-    def _report_own_numbers(self) -> None:
-        summary = f"{self._model.name} draws other random numbers than it would on one device"
-        seen = "dropout or noise on a tensor too large for each device to draw the whole batch's"
-        self._journal.add(finding("random-draws-differ", summary, seen=seen))
+
+def _autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 def _current() -> Any:

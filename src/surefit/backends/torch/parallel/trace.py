@@ -1,9 +1,13 @@
-"""Runs a call on its first rows, records what each layer in it does, and rolls all of it back."""
+"""Runs a call on its first rows, records what each layer in it does, and rolls all of it back.
+
+The script's code runs under a guard, which ends the trace before that code can have an effect.
+"""
 
 import contextlib
 import gc
 import hashlib
-from collections.abc import Hashable, Iterator, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,25 +20,22 @@ from surefit.backends.torch.parallel.calls import (
     CallHandler,
     LayerCall,
     is_known_recurrence,
-    is_stock,
     replace_tensors,
     run_with,
     tensors_of,
 )
-from surefit.backends.torch.parallel.effects import SideEffects, plain_values, reachable
+from surefit.backends.torch.parallel.effects import SideEffects, reachable
+from surefit.backends.torch.parallel.guard import Guard, MustRunWholeError, blaming, refuse_hooks
 from surefit.backends.torch.parallel.observer import Observer, name_of, signature_of
 from surefit.compat import keras_common, keras_torch, torch_internals
 from surefit.compat.hooks import Function
 from surefit.rnn.scope import current_scope, setting
 
 MOMENTS = "moments"
+IN_FLOAT16 = "it computes gradients in float16"
 _CHECKPOINTED = "it runs under activation checkpointing"
 _Edge = tuple[Any, int]
 """A tensor's place in autograd's graph, which moves when it is changed in place."""
-
-
-class UnbuiltError(BaseException):
-    """A traced layer isn't built, and building can't be rolled back. This must pass a layer's `except Exception`."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,9 @@ class TracedCall:
     results: list[Any] = field(default_factory=list)
     fault: str | None = None
     """Why it can't be split, whatever its operations are."""
-    changes_operand: bool = False
+    shares_memory: str = ""
+    """How it depends on its tensors being the caller's own, and not copies."""
+    runs_scripts_code: bool = False
     is_opaque: bool = False
     exposed: set[int] = field(default_factory=set)
     """The positions of its tensors that the outermost call both returns and computes on."""
@@ -85,8 +88,6 @@ class Trace:
     """The shapes of the new tensors that each layer keeps, and whether they have a gradient."""
     leaks: bool
     """Whether a new tensor is kept anywhere else."""
-    values: dict[Any, list[str]]
-    """The plain values that each of the script's own layers keeps."""
     links: int
     """The number of its results from which another is computed."""
 
@@ -94,15 +95,16 @@ class Trace:
 def trace(call: LayerCall, rows: int, opaque_rows: int) -> Trace:
     layers = keras_common.all_layers(call.layer)
     effects = SideEffects(layers)
-    recorder = _Recorder(effects, rows, opaque_rows)
+    guard = Guard()
+    recorder = _Recorder(effects, guard, rows, opaque_rows)
     with _collecting_afterwards():
         try:
             links = recorder.record(call)
             stored = {layer: recorder.new_tensors_in(layer) for layer in layers}
-            values = {layer: plain_values(layer) for layer in layers if not is_stock(layer)}
         finally:
+            guard.roll_back()
             effects.roll_back()
-    return Trace(recorder.root(), effects.tensors, stored, recorder.has_leaks(), values, links)
+    return Trace(recorder.root(), effects.tensors, stored, recorder.has_leaks(), links)
 
 
 @contextlib.contextmanager
@@ -129,8 +131,8 @@ def _refuse_to_unpack(nothing: None) -> Tensor:
 class _Recorder(CallHandler):
     """Handles the layer calls and operations of a trace, and records them."""
 
-    def __init__(self, effects: SideEffects, rows: int, opaque_rows: int) -> None:
-        self._effects, self._rows, self._opaque_rows = effects, rows, opaque_rows
+    def __init__(self, effects: SideEffects, guard: Guard, rows: int, opaque_rows: int) -> None:
+        self._effects, self._guard, self._rows, self._opaque_rows = effects, guard, rows, opaque_rows
         self._observer = Observer(self._on_operation, self._on_event)
         self._saving = torch.autograd.graph.saved_tensors_hooks(_pack_nothing, _refuse_to_unpack)
         self._current = TracedCall(None, [])
@@ -164,8 +166,18 @@ class _Recorder(CallHandler):
         return not all(reference.expired() for reference in self._made.values())
 
     def call(self, call: LayerCall) -> Any:
-        if not call.layer.built:
-            raise UnbuiltError
+        if not call.layer.built:  # building can't be rolled back
+            raise MustRunWholeError
+        self._guard.check()  # what has changed so far is the caller's doing
+        with blaming(call.layer):
+            refuse_hooks(keras_torch.modules_of([call.layer]))
+            results = self._record(call)
+            self._guard.check()
+            _refuse_float16(self._observer.unobserved(tensors_of, results))
+        return results
+
+    def _record(self, call: LayerCall) -> Any:
+        functions_run = self._guard.functions_run
         parent, losses = self._current, len(keras_torch.added_losses(call.layer))
         with self._observer.switched(False):
             self._check_saving()
@@ -178,11 +190,16 @@ class _Recorder(CallHandler):
             # An RNN that is looked into takes no kernel here, and nothing is said of that.
             is_open_rnn = isinstance(call.layer, keras.layers.RNN) and not traced.is_opaque
             scope = None if is_open_rnn else current_scope.get()
-            with self._observer.switched(not traced.is_opaque), setting(current_scope, scope):
-                results = self._run_opaque(call) if traced.is_opaque else call.run()
+            is_open = not traced.is_opaque
+            with self._observer.switched(is_open), setting(current_scope, scope), self._guard.switched(is_open):
+                results = call.run() if is_open else self._run_opaque(call)
+            traced.runs_scripts_code = self._guard.functions_run > functions_run
             with self._observer.switched(False):
                 traced.results = self._describe(list(MASKED.leaves(results)))
-                traced.changes_operand = versions != torch_internals.versions(call.tensors)
+                if versions != torch_internals.versions(call.tensors):
+                    traced.shares_memory = "changes its argument in place"
+                elif _returns_views(call.tensors, keras.tree.flatten(results)):
+                    traced.shares_memory = "returns a view of an argument, or of another result"
                 if parent.layer is not None:
                     self._links.note(call.tensors, tensors_of(results), traced.exposed)
             if len(keras_torch.added_losses(call.layer)) > losses:
@@ -233,6 +250,7 @@ class _Recorder(CallHandler):
     def _on_operation(self, operation: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         name, given = name_of(operation), torch_internals.by_name(operation, arguments, keywords)
         self._check_saving()
+        _refuse_float16(_tensors_in(list(given.values())))
         for tensor in _tensors_in(list(given.values())):
             self._check_gradient_path(tensor)
         seen = {parameter: self._describe(value) for parameter, value in given.items()}
@@ -297,6 +315,30 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
         if value.layout != torch.strided or value.is_nested:
             raise TypeError("it uses a sparse or nested tensor")
         yield value
+
+
+def _refuse_float16(tensors: Iterable[Tensor]) -> None:
+    """Rules out gradients in float16. A window's part of one may overflow where the whole doesn't, or the reverse."""
+    if torch.is_grad_enabled() and any(one.dtype == torch.float16 and one.requires_grad for one in tensors):
+        raise MustRunWholeError(IN_FLOAT16)
+
+
+def _returns_views(operands: Sequence[Tensor], leaves: Sequence[Any]) -> bool:
+    """Whether a change to a result would show in another tensor of the caller's."""
+    new = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor) and id(leaf) not in map(id, operands)}
+    pairs = *itertools.product(new.values(), operands), *itertools.combinations(new.values(), 2)
+    return any(itertools.starmap(_overlap, pairs))
+
+
+def _overlap(one: Tensor, other: Tensor) -> bool:
+    if torch_internals.storage_of(one).cdata != torch_internals.storage_of(other).cdata:
+        return False
+    if one.itemsize != other.itemsize:
+        return True
+    marks = torch.zeros(one.untyped_storage().nbytes() // one.itemsize, dtype=torch.bool, device=one.device)
+    first, second = (marks.as_strided(view.shape, view.stride(), view.storage_offset()) for view in (one, other))
+    first.fill_(True)
+    return bool(second.any())
 
 
 def _digest(tensor: Tensor) -> bytes:
