@@ -1,4 +1,4 @@
-"""What TensorFlow and torch both say of splitting: which layers run whole, and where overflows may differ."""
+"""What TensorFlow and torch both say of splitting: which layers run whole, and why."""
 
 import collections
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from surefit.compat.keras_common import all_layers
 from surefit.findings import finding
 from surefit.protocol.journal import Journal
 
+SUMS_IN_FLOAT16 = "a gradient is a float16 sum over the rows, which must overflow just when it would on one device"
 _LAYERS_NAMED = 8
 
 
@@ -26,11 +27,3 @@ def report_whole_layers(model: Any, reasons: Mapping[Any, str], where: str, jour
 
 def _is_a_block(layer: Any) -> bool:
     return len(all_layers(layer)) > 1 and not isinstance(layer, keras.layers.RNN)
-
-
-def warn_of_overflows(model: Any, journal: Journal) -> None:
-    """Warns if a training step whose layer calls are split computes gradients in float16."""
-    if any(layer.compute_dtype == "float16" and layer.variable_dtype != "float16" for layer in all_layers(model)):
-        summary = f"{model.name} may skip other steps for overflow than it would on one device"
-        seen = "mixed_float16: each device's part of a gradient is in 16 bits, and their sum in 32"
-        journal.add(finding("overflows-differ", summary, seen=seen))

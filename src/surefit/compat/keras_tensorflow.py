@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from surefit.compat.hooks import Target, attributes
+from surefit.compat.keras_common import IN_SYMBOLIC_SCOPE, RNN_CALL
 from surefit.compat.tensorflow_distribute import first_replicas_spec
 
 _TRAINER = "keras:Model"
@@ -21,6 +22,7 @@ MAKE_TRAIN_FUNCTION = Target(_TRAINER, "make_train_function", "self force")
 NEW_ITERATOR = Target(_ITERATOR, "__init__", "self distribute_strategy args kwargs")
 ARRAYS_AS_DATASET = Target(_ARRAY_ADAPTER, "get_tf_dataset", "self")
 VALIDATION_SPLIT = Target(_SLICING, "train_validation_split", "arrays validation_split")
+GENERIC_LOOP = Target("keras.layers:RNN", "inner_loop", RNN_CALL)
 CUDNN_OK = Target("keras.src.backend.tensorflow.rnn", "cudnn_ok")
 
 STEP_FUNCTIONS = {
@@ -29,8 +31,7 @@ STEP_FUNCTIONS = {
 }
 """The names of the `tf.function`s in which Keras, or Surefit for it, traces a step. No export holds them."""
 
-ATTACHMENTS = MASK, _ = "_keras_mask", "_keras_logits"
-"""The attributes in which Keras hangs one tensor on another."""
+_DROPOUT_MASKS = "_dropout_mask _recurrent_dropout_mask"
 
 stateless_scope_now = Target("keras.src.backend.common.stateless_scope", "get_stateless_scope", "")
 data_adapter = Target("keras.src.trainers.data_adapters", "get_data_adapter")
@@ -42,6 +43,8 @@ PARALLEL_NEEDS = [
     data_adapter,
     match_input_spec,
     Target(_TRAINER, "_should_eval", "self epoch validation_freq"),
+    IN_SYMBOLIC_SCOPE,
+    *attributes("keras.layers:LSTMCell", _DROPOUT_MASKS),
     *attributes(_ITERATOR, "_distributed_dataset"),
     *attributes("keras:Variable", "_value"),
 ]
@@ -57,6 +60,12 @@ def scripts_strategy(model: Any) -> Any:
 def stored_value(variable: Any) -> Any:
     """The variable's own tensor. `variable.value` would be cast to the dtype that the calling layer computes in."""
     return variable._value
+
+
+def drawn_masks(cell: Any) -> dict[str, Any]:
+    """The dropout masks that a recurrent cell holds for its layer's call, by attribute. Each may be a list."""
+    masks = {name: mask for name in _DROPOUT_MASKS.split() if (mask := getattr(cell, name, None)) is not None}
+    return {name: list(mask) if isinstance(mask, list) else mask for name, mask in masks.items()}
 
 
 def dataset_of(iterator: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Private names with which TensorFlow reaches the functions inside a graph."""
+"""Private names with which TensorFlow records, inspects and changes a graph."""
 
 import traceback
 import weakref
@@ -8,13 +8,19 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.framework import ops
-from tensorflow.python.ops import control_flow_util, control_flow_util_v2
+from tensorflow.python.ops import control_flow_util
 
 from surefit.compat.hooks import Target
 
-FUNCTION_CALL = Target("tensorflow.python.eager.polymorphic_function.polymorphic_function:Function", "__call__")
-GRAPH_GRADIENTS = Target("tensorflow.python.ops.gradients_util", "_GradientsHelper")
-FORWARD_WATCH = Target("tensorflow.python.eager.forwardprop:ForwardAccumulator", "_watch", "self primals tangents")
+SHAPE = Target("tensorflow.python.ops.array_ops", "shape_internal", "input name optimize out_type")
+"""The body of `tf.shape`, which gives a constant for a static shape."""
+TAPING = Target("tensorflow.python.eager.execute", "record_gradient", "op_name inputs attrs outputs")
+CUSTOM_TAPING = Target("tensorflow.python.eager.record", "record_operation")
+REGISTRY_LOOKUP = Target("tensorflow.python.framework.registry:Registry", "lookup", "self name")
+REWRITING_NEEDS = [
+    *(Target("tensorflow:Operation", name) for name in ("_update_input", "_set_device", "_is_stateful")),
+    Target("tensorflow:Graph", "num_operations"),
+]
 
 
 def all_nodes(concrete_function: Any) -> list[Any]:
@@ -67,26 +73,33 @@ def is_taped(tensors: Sequence[Any]) -> bool:
 
 def is_in_graph_gradients() -> bool:
     """Whether `tf.gradients`, which needs no tape, has called this."""
-    return any(frame.f_code.co_name == GRAPH_GRADIENTS.name for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_code.co_name == "_GradientsHelper" for frame, _ in traceback.walk_stack(None))
 
 
-def loop_parts(op: Any) -> tuple[Any, Any]:
-    return _function(op, "cond", op.inputs, "_cond_graph"), _function(op, "body", op.inputs, "_body_graph")
+def holds_gradients(registry: Any) -> bool:
+    return registry is ops._gradient_registry
 
 
-def branches(op: Any) -> tuple[Any, Any]:
-    operands = op.inputs[1:]
-    return _function(op, "then_branch", operands, "_true_graph"), _function(op, "else_branch", operands, "_false_graph")
+def gradients_of(op: Any, incoming: Sequence[Any]) -> list[Any]:
+    """The gradients by the operands of `op`, given those by its results."""
+    outgoing = ops.get_gradient_function(op)(op, *incoming)
+    return list(outgoing) if isinstance(outgoing, list | tuple) else [outgoing]
 
 
-def called_function(op: Any) -> Any:
-    return _function(op, "f", op.inputs, "")
+def copy_op(op: Any, operands: Sequence[Any], op_type: str | None = None) -> Any:
+    """Adds an operation like `op` to the current graph, on the current device."""
+    attributes = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
+    dtypes = [output.dtype for output in op.outputs]
+    return ops.get_default_graph().create_op(op_type or op.type, list(operands), dtypes, name=op.name, attrs=attributes)
 
 
-def _function(op: Any, attribute: str, operands: Any, cached_as: str) -> Any:
-    shapes = [operand.shape for operand in operands]
-    return getattr(op, cached_as, None) or control_flow_util_v2.get_func_graph(op, shapes, op.get_attr(attribute).name)
+def is_stateful(op: Any) -> bool:
+    return bool(op._is_stateful)
 
 
-def custom_gradient(op: Any) -> Any:
-    return ops.get_gradient_function(op) if "_gradient_op_type" in op.node_def.attr else None
+def set_operand(op: Any, position: int, tensor: Any) -> None:
+    op._update_input(position, tensor)
+
+
+def set_device(op: Any, device: str) -> None:
+    op._set_device(device)

@@ -46,7 +46,7 @@ def report_misses(model: Any, journal: Journal, fused_on: Place | None) -> None:
             journal.add(finding("rnn-not-cudnn-eligible", f"{name} misses cuDNN", seen=reason, did=_GENERIC))
 
 
-def inner_loop_hook(journal: Journal, in_step: Callable[[], bool], is_probing: Callable[[], bool]) -> Function:
+def inner_loop_hook(journal: Journal, in_step: Callable[[], bool]) -> Function:
     def hook(original: Function) -> Function:
         def inner_loop(layer: Any, sequences: Any, initial_state: Any, mask: Any, training: Any = False) -> Any:
             def generic() -> Any:
@@ -55,8 +55,6 @@ def inner_loop_hook(journal: Journal, in_step: Callable[[], bool], is_probing: C
             def stock() -> Any:
                 return original(layer, sequences, initial_state, mask, training)
 
-            if is_probing():  # cuDNN computes the same, in an operation that the proof can't see into
-                return generic()
             own_mask = mask[0] if keras.tree.is_nested(mask) else mask
             if own_mask is None or not in_step() or why_not_cudnn(layer) or not has_cudnn():
                 return stock()

@@ -1,6 +1,6 @@
 """The kernels as one differentiable TensorFlow operation. framework.py describes the functions.
 
-backends/tensorflow/parallel gives each device its own call of a layer, so nothing here knows of several devices.
+On several devices, a call's `rows` is the function that gives each device its own launch.
 """
 
 import contextlib
@@ -63,7 +63,18 @@ def why_unfit(sequences: Any) -> str | None:
 
 
 def recur(call: KernelCall, inputs: Inputs, on_fallback: Callable[[Exception], None]) -> list[Results]:
-    inputs, plan = _with_checked_sizes(inputs.map(tf.convert_to_tensor, tf.convert_to_tensor)), call.kernels.plan
+    inputs = inputs.map(tf.convert_to_tensor, tf.convert_to_tensor)
+    if call.rows is None:
+        return _launch(call, inputs)
+
+    def launch(batch: Inputs, weights: Inputs) -> list[Results]:
+        return _launch(call, tf.nest.map_structure(lambda one, other: other if one is None else one, batch, weights))
+
+    return list(call.rows(launch, inputs.map(lambda array: array, lambda _: None), inputs.map(lambda _: None)))
+
+
+def _launch(call: KernelCall, inputs: Inputs) -> list[Results]:
+    inputs, plan = _with_checked_sizes(inputs), call.kernels.plan
     like_results = tuple(Results(call.return_sequences or None, own.initial) for own in inputs.directions)
 
     weights = [weight for own in inputs.directions for weight in present(own.weights)]

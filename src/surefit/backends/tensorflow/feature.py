@@ -11,12 +11,12 @@ import tensorflow as tf
 
 from surefit.backends.feature import BackendFeature, Sharing
 from surefit.backends.tensorflow import usage, validation
-from surefit.backends.tensorflow.parallel import mirrors, splitting
+from surefit.backends.tensorflow.parallel import mirrors, recurrent, trace
 from surefit.backends.tensorflow.parallel.arrays import HostArrays
 from surefit.backends.tensorflow.parallel.devices import Placement, Placer
 from surefit.backends.tensorflow.step import SplittingStrategy
 from surefit.backends.tensorflow.step_runner import TensorFlowRunner
-from surefit.compat import hooks, keras_common, keras_tensorflow
+from surefit.compat import hooks, keras_common, keras_tensorflow, tensorflow_graphs
 from surefit.compat import tensorflow_distribute as distribute
 from surefit.compat.hooks import Function
 from surefit.loop.call import Call, current_call
@@ -56,18 +56,19 @@ class TensorFlowFeature(BackendFeature):
         return undo
 
     def _install_sharing(self) -> contextlib.ExitStack:
-        inner_loop = cudnn.inner_loop_hook(self._journal, lambda: self._active() is not None, splitting.is_probing)
+        inner_loop = cudnn.inner_loop_hook(self._journal, lambda: self._active() is not None)
         replacements: dict[hooks.Target, hooks.Hook] = {
             keras_tensorflow.STRATEGY: self._hook_strategy,
             keras_tensorflow.AUTO_JIT: self._hook_auto_jit,
             keras_tensorflow.NEW_ITERATOR: self._hook_new_iterator,
             keras_tensorflow.BUILD_IN_SCOPE: self._hook_build_in_scope,
             keras_tensorflow.MAKE_TRAIN_FUNCTION: self._hook_make_train_function,
-            **dict.fromkeys(keras_common.INNER_LOOPS, inner_loop),
-            **splitting.HOOKS,
+            **dict.fromkeys(keras_common.INNER_LOOPS, lambda stock: recurrent.hook_inner_loop(inner_loop(stock))),
+            keras_tensorflow.GENERIC_LOOP: recurrent.hook_inner_loop,
+            **trace.HOOKS,
             **mirrors.HOOKS,
         }
-        return hooks.install(replacements, keras_tensorflow.PARALLEL_NEEDS)
+        return hooks.install(replacements, [*keras_tensorflow.PARALLEL_NEEDS, *tensorflow_graphs.REWRITING_NEEDS])
 
     def _drop_steps(self) -> None:
         for model in list(self._traced_for):
@@ -119,10 +120,10 @@ class TensorFlowFeature(BackendFeature):
 
         def is_paused() -> bool:
             is_eager_step = model.run_eagerly or tf.config.functions_run_eagerly()
-            return self._active() is not own or splitting.is_probing() or (tf.executing_eagerly() and not is_eager_step)
+            return self._active() is not own or (tf.executing_eagerly() and not is_eager_step)
 
         devices = own.placement.devices if own.placement else self._placer.first_device
-        return StepScope(model, phase, devices, stock_because, names={}, is_paused=is_paused)
+        return StepScope(model, phase, devices, stock_because, recurrent.by_rows, names={}, is_paused=is_paused)
 
     def _pause_for_callbacks(self, proceed: Proceed, call: Call, *arguments: Any, **keywords: Any) -> None:
         with _paused(self._calls[call]):

@@ -16,6 +16,19 @@ Description = tuple[Sequence[Labels | None], Labels]
 
 DESCRIPTIONS: dict[str, Callable[[Any], Description]] = {}
 
+SHAPE_OPERANDS = {"Reshape": 1, "BroadcastTo": 1, "Slice": 2, "Conv2DBackpropInput": 0, "Conv3DBackpropInputV2": 0}
+"""The position of the operand that states the result's shape, and so its number of rows."""
+
+_ELEMENTWISE = """
+    Identity StopGradient Snapshot Cast ZerosLike OnesLike Select SelectV2 ClipByValue
+    Add AddV2 AddN Sub Mul MulNoNan Div RealDiv DivNoNan FloorDiv FloorMod Pow Maximum Minimum SquaredDifference Atan2
+    Neg Abs Sign Square Sqrt Rsqrt Reciprocal Exp Expm1 Log Log1p Xlogy Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh
+    Erf Erfc Floor Ceil Round Rint IsNan IsInf IsFinite Sigmoid Relu Relu6 LeakyRelu Elu Selu Softplus Softsign
+    Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr LogicalNot Bucketize
+    TanhGrad SigmoidGrad ReluGrad Relu6Grad LeakyReluGrad EluGrad SeluGrad SqrtGrad RsqrtGrad
+"""
+ELEMENTWISE = frozenset(_ELEMENTWISE.split())
+
 
 class UnprovenError(Exception):
     """A rule doesn't apply to these operands."""
@@ -61,26 +74,43 @@ def _with_new_axis(labels: Labels, axis: int) -> list[Hashable]:
     return [*labels[:at], None, *labels[at:]]
 
 
-@_describes("""
-    Identity StopGradient Snapshot EnsureShape CheckNumerics Cast ZerosLike OnesLike Select SelectV2 ClipByValue
-    Add AddV2 AddN Sub Mul MulNoNan Div RealDiv DivNoNan FloorDiv FloorMod Pow Maximum Minimum SquaredDifference Atan2
-    Neg Abs Sign Square Sqrt Rsqrt Reciprocal Exp Expm1 Log Log1p Xlogy Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh
-    Erf Erfc Floor Ceil Round Rint IsNan IsInf IsFinite Sigmoid Relu Relu6 LeakyRelu Elu Selu Softplus Softsign
-    Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr LogicalNot Bucketize
-""")
+@_describes(" ".join(ELEMENTWISE))
 def _elementwise(op: Any) -> Description:
     require(op.type != "Select" or rank(op.inputs[0]) in (0, rank(op.inputs[1])))  # it aligns a vector on the left
     return [range(-rank(operand), 0) for operand in op.inputs], range(-rank(op.outputs[0]), 0)
 
 
+@_describes("BroadcastTo")
+def _broadcast_to(op: Any) -> Description:
+    return [range(-rank(op.inputs[0]), 0)], range(-rank(op.outputs[0]), 0)
+
+
+@_describes("EnsureShape")
+def _ensure_shape(op: Any) -> Description:
+    """It checks each piece alike, and so can't check a size that is cut."""
+    sizes = tf.TensorShape(op.get_attr("shape")).with_rank(rank(op.inputs[0]))
+    return [labels := [None if size is not None else axis for axis, size in enumerate(sizes)]], labels
+
+
 @_describes("""
     Conv2D Conv3D DepthwiseConv2dNative MaxPool MaxPool3D AvgPool AvgPool3D LRN
-    ResizeBilinear ResizeNearestNeighbor ResizeBicubic DepthToSpace SpaceToDepth ExtractImagePatches
+    ResizeBilinear ResizeNearestNeighbor ResizeBicubic ResizeArea ScaleAndTranslate
+    DepthToSpace SpaceToDepth ExtractImagePatches
 """)
 def _on_images(op: Any) -> Description:
     if "pool" in op.type.lower():
         require(op.get_attr("ksize")[0] == op.get_attr("strides")[0] == 1)
     return [["rows"]], ["rows"]
+
+
+@_describes("Conv2DBackpropInput Conv3DBackpropInputV2")
+def _transposed_convolution(op: Any) -> Description:
+    return [None, None, ["rows"]], ["rows"]
+
+
+@_describes("ImageProjectiveTransformV3")
+def _transform_images(op: Any) -> Description:
+    return [["rows"], ["rows"]], ["rows"]
 
 
 @_describes("BiasAdd")
@@ -89,7 +119,7 @@ def _bias_add(op: Any) -> Description:
     return [labels], labels
 
 
-@_describes("Softmax LogSoftmax TopKV2")
+@_describes("Softmax LogSoftmax TopKV2 RGBToHSV HSVToRGB")
 def _along_last_axis(op: Any) -> Description:
     return [labels := _all_but(op.inputs[0], -1)], labels
 
@@ -189,8 +219,10 @@ def _tile(op: Any) -> Description:
 
 @_describes("Slice")
 def _slice(op: Any) -> Description:
-    spans = zip(constant(op.inputs[1], partial=True), constant(op.inputs[2], partial=True), strict=True)
-    return [labels := [axis if span == (0, -1) else None for axis, span in enumerate(spans)]], labels
+    starts, sizes = (constant(operand, partial=True) for operand in op.inputs[1:])
+    spans = zip(starts, sizes, op.inputs[0].shape.with_rank(len(starts)), strict=True)
+    is_kept = (start == 0 and size in (-1, length or -1) for start, size, length in spans)
+    return [labels := [axis if kept else None for axis, kept in enumerate(is_kept)]], labels
 
 
 @_describes("StridedSlice")
@@ -217,24 +249,10 @@ def _strided_slice(op: Any) -> Description:
     return [operand], result
 
 
-@_describes("GatherV2 ResourceGather")
+@_describes("GatherV2")
 def _gather(op: Any) -> Description:
     shared, indices = op.get_attr("batch_dims"), range(rank(op.inputs[1]))
     require(shared >= 0)
-    if op.type == "ResourceGather":
-        require(shared == 0)
-        return [None, indices], indices
     axis = constant(op.inputs[2]) % rank(op.inputs[0])
     table = [index if index < shared else f"table {index}" for index in range(rank(op.inputs[0]))]
     return [table, indices], [*table[:axis], *indices[shared:], *table[axis + 1 :]]
-
-
-@_describes("LookupTableFindV2")
-def _look_up(op: Any) -> Description:
-    require(rank(op.inputs[2]) == 0)
-    return [None, labels := range(rank(op.inputs[1]))], labels
-
-
-@_describes("TensorListFromTensor")
-def _to_list(op: Any) -> Description:
-    return [labels := _all_but(op.inputs[0], 0)], labels[1:]

@@ -7,10 +7,12 @@ from typing import Any
 import tensorflow as tf
 
 from surefit.backends.choice import choose_devices, warn_if_suspect
-from surefit.compat import keras_tensorflow
+from surefit.compat import keras_common, keras_tensorflow
 from surefit.findings import finding
 from surefit.protocol.journal import Journal
 from surefit.protocol.settings import Settings
+
+_STEP_METHODS = ("train_step", "test_step", "predict_step", "compute_loss")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,11 @@ class Placement:
 
 def is_handled(strategy: Any) -> bool:
     return type(strategy) in (tf.distribute.MirroredStrategy, tf.compat.v1.distribute.MirroredStrategy)
+
+
+def _own_step_methods(model: Any) -> list[str]:
+    """The parts of a step that aren't Keras's. They may divide by the number of replicas, or reduce across them."""
+    return [name for name in _STEP_METHODS if not keras_common.is_keras_code(getattr(model, name))]
 
 
 class Placer:
@@ -41,6 +48,10 @@ class Placer:
         if strategy and not is_handled(strategy):
             self._announce(devices)
             self.leave_alone(f"its strategy is a {type(strategy).__name__}")
+            return None
+        if strategy and len(devices) > 1 and (own := _own_step_methods(model)):
+            self._announce(devices)
+            self.leave_alone(f"{model.name} has its own {' and '.join(own)}, written for its strategy's replicas")
             return None
         if len(devices) == 1 and self._settings.cpu_devices:  # MirroredStrategy() finds GPUs, but only the first CPU
             devices = self.own_devices

@@ -1,320 +1,277 @@
-"""Splits the layer calls of one trace of a step.
+"""Rewrites the graph of a traced step, in place, so that its layers compute on all devices.
 
-The outermost call that can be split is, with all that is inside it. One that can't runs whole, and the calls that it
-makes are tried in turn. Consecutive split calls hand their pieces straight on.
+First each operation that is proven gets a copy on each device, and so does its gradient. The copies name any whole
+tensor by the traced one. Then whatever the step needs is made to read the copies' results instead, and TensorFlow
+prunes what nothing reads. No change alters a value, so the graph is a right one at every point.
 """
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from surefit.backends.layer_calls import merge_moments
-from surefit.backends.tensorflow.parallel.calls import (
-    LayerCall,
-    RecordingScope,
-    hook_function_call,
-    is_dense,
-    replace_tensors,
-    with_attachments,
-)
-from surefit.backends.tensorflow.parallel.op_placer import OpPlacer, Role
-from surefit.backends.tensorflow.parallel.proof import SplitPlan, probe
-from surefit.compat import keras_common, keras_tensorflow, tensorflow_graphs
-from surefit.compat.hooks import Function, Hook, Target
+from surefit.backends.splitting_findings import SUMS_IN_FLOAT16
+from surefit.backends.tensorflow.parallel.axes import SHAPE_OPERANDS, UnprovenError, constant, require
+from surefit.backends.tensorflow.parallel.pieces import Cut, Layout, Split
+from surefit.backends.tensorflow.parallel.rules import Plan, plan_for
+from surefit.backends.tensorflow.parallel.sizes import Sizes
+from surefit.backends.tensorflow.parallel.trace import IN_A_FUNCTION, GradientCall, Trace
+from surefit.compat import tensorflow_graphs
 
-_current: ContextVar["Splitter | None"] = ContextVar("surefit_splitter", default=None)
+_MEASURES = ("Shape", "ShapeN", "Size")
+_HOST_CALLBACKS = ("PyFunc", "EagerPyFunc")
+_RUN_FUNCTIONS = ("While", "If", "Case", "PartitionedCall", "TensorListFromTensor")
+_SMALL_CONSTANT = 64  # elements
 
 
 @dataclass(frozen=True)
-class SplitTensor:
-    """A batch as one piece a device, and its number of rows."""
+class _Copies:
+    """An operation's plan, and its copy on each device that is used."""
 
-    rows: Any
-    pieces: list[Any]
-
-
-def split_rows(whole: Any, count: int) -> SplitTensor:
-    """Splits a batch. A device with no row of its own repeats the last one, since cuDNN refuses an empty batch."""
-    # The proof knew no number of rows, so the layer must not see one now.
-    rows = tf.compat.v1.placeholder_with_default(tf.shape(whole)[0], [])
-    indices = tf.range(count + 1)
-    edges = indices * (rows // count) + tf.minimum(indices, rows % count)
-    starts, ends = tf.unstack(tf.minimum(edges[:-1], rows - 1)), tf.unstack(edges[1:])
-    return SplitTensor(rows, [whole[start:end] for start, end in zip(starts, ends, strict=True)])
-
-
-def join(split: SplitTensor, static_rows: int | None) -> Any:
-    """Concatenates the pieces. Repeated rows are dropped, and so their gradients are zero."""
-    producer = split.pieces[0].op
-    if producer.type in ("Softmax", "Sigmoid"):
-        # Keras's losses look for these operations, to take the logits from them and not to clip.
-        logits = join(SplitTensor(split.rows, [piece.op.inputs[0] for piece in split.pieces]), static_rows)
-        whole = tf.nn.softmax(logits) if producer.type == "Softmax" else tf.sigmoid(logits)
-    else:
-        whole = tf.concat(split.pieces, 0)[: split.rows]
-    whole.set_shape([static_rows, *split.pieces[0].shape[1:]])
-    return whole
-
-
-class _Unsynchronized:
-    """A BatchNormalization with `synchronized` off, since a step has no replicas to synchronize with."""
-
-    synchronized = False
-
-    def __init__(self, layer: Any) -> None:
-        self._layer = layer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
-
-
-def _whole_moments(
-    moments: Callable[..., Any], inputs: SplitTensor, mask: SplitTensor | None, dtype: Any, op_placer: OpPlacer
-) -> Any:
-    """Returns the whole batch's moments. `moments(inputs, mask)` is Keras's own, and runs on each piece."""
-    parts = []
-    for index, piece in enumerate(inputs.pieces):
-        with op_placer.on(index):
-            own_mask = mask and mask.pieces[index]
-            size = tf.shape(piece)[0] if mask is None else tf.math.count_nonzero(tf.cast(own_mask, tf.bool))
-            is_repeat = index >= inputs.rows
-            weight = tf.where(is_repeat, tf.zeros([], dtype), tf.cast(size, dtype))
-            mean, variance = moments(tf.cast(piece, dtype), own_mask)
-            parts.append((weight + tf.zeros_like(mean), mean, variance))
-    counts, means, variances = (tf.stack(column) for column in zip(*parts, strict=True))
-    return merge_moments(counts, means, variances, add_up=lambda terms: tf.reduce_sum(terms, 0))
-
-
-@dataclass
-class RetraceHints:
-    """Facts that show only late in a trace. A trace that adds one is thrown away, and the next one uses it."""
-
-    whole: dict[Any, str] = field(default_factory=dict)
-    """Layers that must run whole, and why."""
-    differentiated: set[Any] = field(default_factory=set)
-    """Layers with respect to whose result a gradient is taken. Their pieces must not bypass the joined result."""
-
-    def __len__(self) -> int:
-        return len(self.whole) + len(self.differentiated)
-
-    def note_leak(self, layer: Any) -> None:
-        """Marks a layer that stores a tensor, as in an attribute, for other code to use."""
-        self.whole[layer] = "other code uses a tensor that it stores"
-
-    def note_linked_results(self, layer: Any) -> None:
-        """Marks a layer with a differentiated result, from which its other results may be computed."""
-        self.whole.setdefault(layer, "a gradient is taken by one of its results")
+    plan: Plan
+    ops: list[Any]
+    divisor: Any = None
+    """For a mean over the rows, whose copies are sums: the number of its terms."""
 
 
 class Splitter:
-    """Runs each layer call of one trace on all devices, or whole if it can't be split."""
+    """Splits the operations of one trace."""
 
-    def __init__(self, devices: Sequence[str], hints: RetraceHints) -> None:
-        self.op_placer = OpPlacer(tf.compat.v1.get_default_graph(), devices, hints.note_leak)
-        self.whole_layers: dict[Any, str] = {}
-        """Each layer that ran whole, and why."""
-        self.draws_random_numbers = self.takes_gradients = False
-        self.is_probing = False
-        self._hints = hints
-        self._joined: dict[Any, tuple[SplitTensor, Any]] = {}
-        """The pieces behind a joined tensor, and the layer that made them. An unused join is pruned."""
-        self._one_of_several: dict[Any, Any] = {}
-        """The layer behind each joined tensor that was returned with others."""
-        self._call: LayerCall | None = None
-        """The call that is being probed or split."""
-        self._splits: dict[Any, SplitTensor] = {}
-        self._moments: Any = None
+    def __init__(self, trace: Trace, data: Any) -> None:
+        self._trace, self._splits, self._sizes = trace, trace.splits, Sizes(trace)
+        self._ops = trace.graph.get_operations()
+        self._owners = {self._ops[position]: layer for position, layer in trace.owners.items()}
+        self._batches = _batches(trace.layer_operands, data)
+        """The whole tensors that are cut where a layer first computes on them."""
+        self._copies: dict[Any, _Copies] = {}
+        self._cut_up: dict[tuple[Any, Layout], Split] = {}
+        self._constants: dict[tuple[Any, int], Any] = {}
+        self._replacements: dict[Any, Any] = {}
+        self._reasons: dict[Any, tuple[Any, str]] = {}
+        """For an operation that stays whole, what to say if the step needs it: its layer, and why."""
+        self._needed: set[Any] = set()
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        token = _current.set(self)
+    def rewrite(self, outputs: Any) -> Any:
+        """Rewrites the graph, and returns what now stands for the step's `outputs`."""
+        trace, traced = self._trace, self._ops[self._trace.start :]
+        self._copy_all()
+        outputs = tf.nest.map_structure(lambda leaf: self._replacement(leaf) if trace.holds(leaf) else leaf, outputs)
+        returned = [leaf.op for leaf in tf.nest.flatten(outputs, expand_composites=True) if trace.holds(leaf)]
+        self._connect([*returned, *filter(tensorflow_graphs.is_stateful, traced)])
+        for op in traced:
+            if op in self._needed and op in self._reasons:
+                trace.whole_layers.setdefault(*self._reasons[op])
+        return outputs
+
+    def devices_used(self) -> int:
+        """The number of devices on which the rewritten step computes."""
+        return len({op.device for op in self._needed} - {"", self._trace.home} | {self._trace.devices[0]})
+
+    def _copy_all(self) -> None:
+        gradients = {call.span.start: call for call in self._trace.gradients if call.span}
+        differentiated = {call.forward for call in self._trace.gradients}
+        position = self._trace.start
+        while position < len(self._ops):
+            if call := gradients.pop(position, None):
+                made = self._ops[call.span.start : call.span.stop]
+                if differentiated.isdisjoint(made):
+                    with contextlib.suppress(UnprovenError):
+                        self._copy_gradient(call, made)
+                    position = call.span.stop
+                    continue
+                # They have gradients of their own, and so are a forward pass like any other.
+                self._owners.update(dict.fromkeys(made, self._owners.get(call.forward)))
+            self._visit(self._ops[position])
+            position += 1
+
+    def _visit(self, op: Any) -> None:
+        trace, layer = self._trace, self._owners.get(op)
+        if op.type == "IdentityN":
+            pairs = zip(op.inputs, op.outputs, strict=True)
+            self._splits.update({new.ref(): self._splits[old.ref()] for old, new in pairs if old.ref() in self._splits})
+        if op in trace.placed or op.device != trace.home or self._follow_operands(op) or op.type == "IdentityN":
+            return
+        if layer is None and (op.type != "AddN" or op in self._owners):  # a tape adds up gradients with AddN
+            return
+        layouts = [self._layout(operand) for operand in op.inputs]
+        if not any(layouts) or op.type in _MEASURES:
+            return
         try:
-            with self.op_placer.graph.device(self.op_placer):
-                yield
-        finally:
-            _current.reset(token)
+            self._copy(op, plan_for(op, layouts, self._sizes))
+        except UnprovenError:
+            if layer is not None and not any(operand.dtype == tf.resource for operand in op.inputs):
+                self._reasons[op] = layer, _reason(op)
+            elif layer is not None and op.type.endswith(_RUN_FUNCTIONS):
+                self._reasons[op] = layer, IN_A_FUNCTION
 
-    def call(self, call: LayerCall) -> Any:
-        if self._call or self.op_placer.role is not Role.WHOLE or not (call.batched() or call.has_composite_operand()):
-            return call.whole()
-        self._call, self._moments = call, None
-        try:
-            plan = self._plan(call)
-            if isinstance(plan, SplitPlan):
-                return self._split(call, plan)
-        finally:
-            self._call = None
-        if not _only_connects_layers(call.layer):
-            self.whole_layers.setdefault(call.layer, plan)
-        return call.whole()
+    def _follow_operands(self, op: Any) -> bool:
+        """Places an operation of a recurrent loop's backward pass, which a tape makes outside any device's scope."""
+        placed = self._trace.placed
+        indices = {placed[operand.op] for operand in op.inputs if operand.op in placed}
+        if len(indices) != 1:
+            return False
+        placed[op] = indices.pop()
+        tensorflow_graphs.set_device(op, self._trace.devices[placed[op]])
+        return True
 
-    def _plan(self, call: LayerCall) -> SplitPlan | str:
-        if reason := self._hints.whole.get(call.layer):
-            return reason
-        if tf.compat.v1.get_default_graph() is not self.op_placer.graph or keras_tensorflow.stateless_scope_now():
-            return "it is called inside a loop, a branch, a tf.function or a stateless call"
-        self.is_probing = True
-        try:
-            return probe(call)
-        finally:
-            self.is_probing = False
+    def _layout(self, tensor: Any) -> Layout | None:
+        if split := self._splits.get(tensor.ref()):
+            return split.layout
+        return self._sizes.layout_along(tensor, 0) if tensor.ref() in self._batches else None
 
-    def _split(self, call: LayerCall, plan: SplitPlan) -> Any:
-        op_placer = self.op_placer
-        for tensor in (*call.batched(), *plan.captured):
-            op_placer.check(tensor)
-        with op_placer.in_role(Role.SPLIT_OR_JOIN):
-            splits = self._splits = {whole.ref(): self._pieces_of(whole) for whole in call.batched()}
-            originals: dict[Any, Any] = {}
-            results, states = [], list[RecordingScope]()
-            for index in range(len(op_placer.devices)):
-                with op_placer.on(index):
-                    operands = {key: tf.identity(split.pieces[index]) for key, split in splits.items()}
-                    originals.update({piece.ref(): key.deref() for key, piece in operands.items()})
-                    values = [(variable, _starting_value(variable, states)) for variable in call.layer.variables]
-                with op_placer.replica(call.layer, index):
-                    outputs, state = call.on(operands, values)
-                results.append(outputs)
-                states.append(state)
+    def _pieces(self, tensor: Any, layout: Layout | None) -> list[Any]:
+        """What each device reads for `tensor`."""
+        if layout is None:
+            return [self._near(tensor, index) for index in range(len(self._trace.devices))]
+        split = self._splits.get(tensor.ref())
+        if split and split.layout.lies_like(layout):
+            return split.pieces
+        require(layout.is_contiguous)
+        if (key := (tensor.ref(), layout)) not in self._cut_up:
+            self._cut_up[key] = layout.split(tensor)
+        return self._cut_up[key].pieces
 
-            for key, (variable, value) in states[0].updates.items():
-                variable.assign(states[-1].updates[key][1] if keras_common.is_seed(variable) else value)
-                self.draws_random_numbers |= keras_common.is_seed(variable)
-            joined = dict(originals)  # a layer that returns its operand returns the whole one, as it does in stock
-            for sources, *pieces in zip(plan.sources, *map(with_attachments, results), strict=True):
-                if pieces[0] is not None and pieces[0].ref() not in joined:
-                    joined[pieces[0].ref()] = self._join(call.layer, pieces, sources)
-            made = [whole for key, whole in joined.items() if key not in originals and whole.dtype.is_floating]
-            if len(made) > 1:
-                self._one_of_several.update({whole.ref(): call.layer for whole in made})
-            return replace_tensors(results[0], lambda piece: joined[piece.ref()])
+    def _near(self, tensor: Any, index: int) -> Any:
+        """`tensor`, or a device's own copy of a small constant, which would otherwise be sent there in each step."""
+        if tensor.op.type != "Const" or tensor.shape.num_elements() > _SMALL_CONSTANT:
+            return tensor
+        if (key := (tensor.ref(), index)) not in self._constants:
+            with self._on(index):
+                self._constants[key] = tensorflow_graphs.copy_op(tensor.op, []).outputs[0]
+        return self._constants[key]
 
-    def _pieces_of(self, whole: Any) -> SplitTensor:
-        """The pieces of `whole`. A new split isn't kept, since a tape that needs it may not be recording yet."""
-        if whole.ref() in self._joined:
-            return self._joined[whole.ref()][0]
-        return split_rows(whole, len(self.op_placer.devices))
+    def _on(self, index: int) -> Any:
+        return tf.device(self._trace.devices[index])
 
-    def _join(self, layer: Any, pieces: list[Any], sources: list[Any]) -> Any:
-        if not sources:
-            return tf.identity(pieces[0])
-        # An operand that turns out to have one row is broadcast, here as on each device.
-        counts = {id(split.rows): split.rows for split in (self._splits[source.ref()] for source in sources)}
-        split = SplitTensor(functools.reduce(tf.maximum, counts.values()), pieces)
-        whole = join(split, sources[0].shape[0])
-        if layer not in self._hints.differentiated:
-            self._joined[whole.ref()] = split, layer
-        return whole
+    def _copy(self, op: Any, plan: Plan) -> None:
+        operands = list(map(self._pieces, op.inputs, plan.operands))
+        is_mean, layout, copies = plan.results is None and op.type == "Mean", plan.results, []
+        effects = list(filter(tensorflow_graphs.is_stateful, op.control_inputs))
+        for index in range(plan.cut.used):
+            with self._on(index), tf.control_dependencies(effects):
+                own = [pieces[index] for pieces in operands]
+                if layout and (at := SHAPE_OPERANDS.get(op.type)) is not None:
+                    own[at] = _piece_shape(own[at], op.outputs[0], layout, index)
+                op_type = "Sum" if is_mean else op.type
+                copies.append(copy := tensorflow_graphs.copy_op(op, own, op_type))
+            for whole, piece in zip(op.outputs, copy.outputs, strict=True):
+                piece.set_shape(layout.piece_shape(whole, index) if layout else whole.shape)
+        divisor = _terms_of_mean(op) if is_mean else None
+        self._copies[op] = _Copies(plan, copies, divisor)
+        for whole, *pieces in zip(op.outputs, *(copy.outputs for copy in copies), strict=True):
+            if layout:
+                self._splits[whole.ref()] = Split.of(layout, pieces)
+            else:
+                total = plan.cut.add_up(pieces)
+                self._replacements[whole.ref()] = total / divisor if is_mean else total
 
-    def note_differentiated(self, tensors: Any) -> None:
-        self.takes_gradients = True
-        for tensor in filter(is_dense, keras.tree.flatten(tensors)):
-            self.op_placer.check(tensor)
-            if tensor.ref() in self._one_of_several:
-                self._hints.note_linked_results(self._one_of_several[tensor.ref()])
-            elif tensor.ref() in self._joined:
-                self._hints.differentiated.add(self._joined[tensor.ref()][1])
+    def _copy_gradient(self, call: GradientCall, made: list[Any]) -> None:
+        """Differentiates each copy of an operation. If that treats rows apart, then so does its gradient."""
+        copies, own_ops = self._copies.get(call.forward), set(made)
+        results = {at: one for at, one in enumerate(call.outgoing) if self._trace.holds(one) and one.op in own_ops}
+        if not (copies and results and all(one is None or self._trace.holds(one) for one in call.incoming)):
+            return
+        plan, parts = copies.plan, []
+        scaled = call.incoming if copies.divisor is None else [call.incoming[0] / copies.divisor]
+        incoming = [None if one is None else self._pieces(one, plan.results) for one in scaled]
+        for index, copy in enumerate(copies.ops):
+            with self._on(index), tf.name_scope(made[0].name):
+                parts.append(tensorflow_graphs.gradients_of(copy, [pieces and pieces[index] for pieces in incoming]))
 
-    def moments(self, stock: Function, layer: Any, inputs: Any, mask: Any) -> Any:
-        call = self._call
-        is_plain = type(layer) is keras.layers.BatchNormalization and layer.axis % inputs.shape.rank != 0
-        if call is None or call.layer is not layer or not is_plain or len(call.arguments) != 1:
-            return stock(inputs, mask)
-        (whole,) = call.arguments
-        masks = (call.keywords.get("mask"), getattr(whole, keras_tensorflow.MASK, None))
-        whole_mask: Any = next((given for given in masks if given is not None), None)
-        if self.is_probing:
-            return [tf.compat.v1.placeholder(inputs.dtype, moment.shape) for moment in stock(inputs, mask)]
-        if self._moments is None:
-            with self.op_placer.in_role(Role.SPLIT_OR_JOIN):
-                own, own_mask = self._splits[whole.ref()], None if mask is None else self._splits[whole_mask.ref()]
-                self._moments = _whole_moments(stock, own, own_mask, inputs.dtype, self.op_placer)
-        return self._moments
+        for at, result in results.items():
+            layout, own = plan.operands[at], [part[at] for part in parts]
+            may_be_broadcast = layout and layout.cut is not plan.cut and not layout.cut.is_static
+            if not all(map(self._trace.holds, own)):
+                continue
+            if result.dtype == tf.float16 and (layout is None or may_be_broadcast):
+                # A device's part may overflow where the sum doesn't, or the reverse, and that decides if a step counts.
+                if (layer := self._owners.get(call.forward)) is not None:
+                    self._reasons[result.op] = layer, SUMS_IN_FLOAT16
+            elif layout is None:
+                self._replacements[result.ref()] = plan.cut.add_up(own)
+            else:
+                pieces = self._unbroadcast(own, layout, plan.cut) if may_be_broadcast else own
+                self._splits[result.ref()] = Split.of(layout, pieces)
 
+    def _unbroadcast(self, gradients: list[Any], layout: Layout, cut: Cut) -> list[Any]:
+        """The pieces of the gradient by an operand that may turn out to have one row, where the result has `cut`'s."""
+        firsts = [layout.take(gradient, 0, 1) for gradient in self._each_on_its_device(gradients)]
+        total, has_all_rows = cut.add_up(firsts), tf.equal(layout.cut.rows, cut.rows)
+        return [tf.where(has_all_rows, gradient, total) for gradient in self._each_on_its_device(gradients)]
 
-def _starting_value(variable: Any, earlier: list[RecordingScope]) -> Any:
-    """A variable's value for the next device. A seed goes on from the last device's, so that their draws differ."""
-    if earlier and keras_common.is_seed(variable):
-        return tf.identity(earlier[-1].get_current_value(variable))
-    return tf.identity(keras_tensorflow.stored_value(variable))
+    def _each_on_its_device(self, pieces: Sequence[Any]) -> Iterator[Any]:
+        for index, piece in enumerate(pieces):
+            with self._on(index):
+                yield piece
 
+    def _connect(self, roots: Iterable[Any]) -> None:
+        """Has `roots`, and all that they need, read the copies' results."""
+        pending = list(roots)
+        while pending:
+            if (op := pending.pop()) not in self._needed:
+                self._needed.add(op)
+                for position, operand in enumerate(list(op.inputs)):
+                    if (replacement := self._replacement(operand)) is not operand:
+                        tensorflow_graphs.set_operand(op, position, replacement)
+                    pending.append(replacement.op)
+                pending += op.control_inputs
 
-def _only_connects_layers(layer: Any) -> bool:
-    if isinstance(layer, keras.Function):
-        return all(isinstance(operation, keras.Layer) for operation in layer.operations)
-    return type(layer) is keras.Sequential
-
-
-def is_probing() -> bool:
-    splitter = _current.get()
-    return splitter is not None and splitter.is_probing
-
-
-def _hook_layer_call(original: Function) -> Function:
-    def call(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if splitter := _current.get():
-            return splitter.call(LayerCall(layer, original, arguments, keywords))
-        return original(layer, *arguments, **keywords)
-
-    return call
-
-
-def _hook_moments(original: Function) -> Function:
-    def moments(layer: Any, inputs: Any, mask: Any) -> Any:
-        splitter = _current.get()
-        if splitter is None:
-            return original(layer, inputs, mask)
-        return splitter.moments(functools.partial(original, _Unsynchronized(layer)), layer, inputs, mask)
-
-    return moments
-
-
-def _hook_watch(original: Function) -> Function:
-    """Hooks a function whose second argument is what a derivative is taken with respect to."""
-
-    def watch(first: Any, tensor: Any, *arguments: Any, **keywords: Any) -> Any:
-        if splitter := _tracing_the_step():
-            splitter.note_differentiated(tensor)
-        return original(first, tensor, *arguments, **keywords)
-
-    return watch
+    def _replacement(self, tensor: Any) -> Any:
+        """What has the value of `tensor` in the rewritten graph."""
+        op, key = tensor.op, tensor.ref()
+        if (
+            op.type == "IdentityN" and not op.control_inputs
+        ):  # it ends a custom gradient, and would need all its operands
+            return self._replacement(op.inputs[tensor.value_index])
+        if key in self._trace.slices:
+            whole, index = self._trace.slices[key]
+            split = self._splits.get(whole.ref())
+            is_alike = split and (split.layout.axis, split.layout.per_row) == (0, 1)
+            return self._replacement(split.pieces[index]) if split and is_alike else tensor
+        if key not in self._replacements:
+            source = op.inputs[tensor.value_index] if op.type in _MEASURES else tensor
+            split = self._splits.get(source.ref())
+            if not (split and split.layout.is_contiguous):
+                return tensor
+            if source is tensor:
+                self._replacements[key] = split.join()
+            else:
+                shape = split.whole_shape(tensor.dtype)
+                self._replacements[key] = tf.reduce_prod(shape) if op.type == "Size" else shape
+        self._replacements[key].set_shape(tensor.shape)
+        return self._replacements[key]
 
 
-def _hook_graph_gradients(original: Function) -> Function:
-    return lambda ys, xs, *arguments, **keywords: _hook_watch(original)(ys, xs, *arguments, **keywords)
+def _batches(operands: list[Any], data: Any) -> set[Any]:
+    """Those of the layers' operands that seem to have rows first. A wrong guess costs only time."""
+    given = {leaf.shape[0] for leaf in tf.nest.flatten(data) if isinstance(leaf, tf.Tensor) and leaf.shape.rank}
+
+    def has_rows(size: int | None) -> bool:
+        return size is None or (size > 1 and any(rows is None or (rows > 1 and size % rows == 0) for rows in given))
+
+    numbers = (one for one in operands if one.dtype.is_floating or one.dtype.is_integer or one.dtype.is_bool)
+    return {one.ref() for one in numbers if one.shape.rank and has_rows(one.shape[0])}
 
 
-def _hook_gradient(original: Function) -> Function:
-    def gradient(tape: Any, target: Any, sources: Any, *arguments: Any, **keywords: Any) -> Any:
-        splitter = _tracing_the_step()
-        if splitter:
-            splitter.note_differentiated(sources)
-            for tensor in keras.tree.flatten((target, arguments, keywords)):
-                splitter.op_placer.check(tensor)
-        with splitter.op_placer.in_role(Role.BACKWARD) if splitter else contextlib.nullcontext():
-            return original(tape, target, sources, *arguments, **keywords)
-
-    return gradient
+def _piece_shape(shape: Any, whole: Any, layout: Layout, index: int) -> Any:
+    """For one device, the operand `shape` that states the shape of `whole`."""
+    static = layout.piece_shape(whole, index)
+    if static.is_fully_defined():
+        return tf.constant(static.as_list(), shape.dtype)
+    return layout.with_rows(shape, layout.cut.sizes[index])
 
 
-def _tracing_the_step() -> Splitter | None:
-    """The splitter, unless this is within a split layer or a gradient."""
-    splitter = _current.get()
-    return splitter if splitter and splitter.op_placer.role is Role.WHOLE and not splitter.is_probing else None
+def _terms_of_mean(op: Any) -> Any:
+    operand, axes = op.inputs[0], tf.nest.flatten(constant(op.inputs[1]))
+    sizes = tf.gather(tf.shape(operand, tf.int64), sorted({axis % operand.shape.rank for axis in axes}))
+    return tf.cast(tf.reduce_prod(sizes), operand.dtype)
 
 
-HOOKS: dict[Target, Hook] = {
-    keras_common.LAYER_CALL: _hook_layer_call,
-    keras_common.MOMENTS: _hook_moments,
-    tensorflow_graphs.FUNCTION_CALL: hook_function_call,
-    tensorflow_graphs.GRAPH_GRADIENTS: _hook_graph_gradients,
-    tensorflow_graphs.FORWARD_WATCH: _hook_watch,
-    Target("tensorflow:GradientTape", "watch", "self tensor"): _hook_watch,
-    Target("tensorflow:GradientTape", "gradient"): _hook_gradient,
-}
+def _reason(op: Any) -> str:
+    if op.type.endswith(_RUN_FUNCTIONS):
+        return IN_A_FUNCTION
+    if op.type in _HOST_CALLBACKS or op.type == "StringFormat":
+        return "it prints the batch or hands it to Python, which must happen once"
+    return f"its {op.type} may mix rows"
