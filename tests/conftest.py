@@ -16,7 +16,7 @@ def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the slow tests that are marked thorough")
     parser.addoption("--gpu", action="store_true", help="run only the tests marked gpu_too, on the real GPUs")
     parser.addoption("--every-width", action="store_true", help="test the kernels in every layout that some width gets")
-    parser.addoption("--draws", type=int, help="how many configurations the kernels' property test draws")
+    parser.addoption("--draws", type=int, help="how many cases a property test draws")
 
 
 def pytest_configure(config):

@@ -11,7 +11,6 @@ pytestmark = [pytest.mark.backends("jax", "tensorflow", "torch"), pytest.mark.gp
 STEPS, FEATURES, CLASSES = 4, 6, 3
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 QUICK_SEEDS = (1, 5, 8) if ON_TENSORFLOW else (0, 1, 5, 7, 8)
-RANDOMNESS = 0.0 if ON_TENSORFLOW else 0.2  # on TensorFlow each device draws its own
 
 
 class PenaliseSpread(keras.Layer):
@@ -26,12 +25,12 @@ ON_SEQUENCES = [
     lambda: layers.GRU(5, return_sequences=True, use_cudnn=False),
     lambda: layers.Dense(5, "tanh"),
     lambda: layers.BatchNormalization(),
-    lambda: layers.Dropout(RANDOMNESS),
+    lambda: layers.Dropout(0.2),
 ]
 ON_ROWS = [
     lambda: layers.Dense(4, "tanh", kernel_regularizer="l2", activity_regularizer="l1"),
     lambda: layers.BatchNormalization(),
-    lambda: layers.GaussianNoise(RANDOMNESS / 2),
+    lambda: layers.GaussianNoise(0.1),
     lambda: layers.Lambda(lambda x: x - 0.5 * ops.mean(x, axis=0)),
     lambda: layers.Lambda(lambda x: x + ops.roll(x, 1, axis=0)),
     lambda: layers.Lambda(lambda x: ops.tanh(0.1 * x @ ops.transpose(x)) @ x),
@@ -81,4 +80,7 @@ def test_every_call_gives_one_devices_numbers(seed):
             results += [model.train_on_batch(*batch), model.test_on_batch(*batch), model.predict_on_batch(batch[0])]
         return results, model.get_weights()
 
-    assert_exact(work, devices, tolerance=1e-4, tolerated=() if ON_JAX else ["layer-runs-whole"])
+    tolerated = [] if ON_JAX else ["layer-runs-whole"]
+    if min(batch_size, rows) < devices:
+        tolerated.append("nothing-to-act-on")
+    assert_exact(work, devices, tolerance=1e-4, tolerated=tolerated)

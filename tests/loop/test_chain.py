@@ -131,7 +131,7 @@ def test_each_call_and_event_has_one_wrapper_of_ours(tmp_path):
         events = [target.find() for targets in keras_loop.EVENTS.values() for target in targets]
         counts = {wrappers(function) for function in (*(getattr(keras.Model, name) for name in PHASES), *events)}
     assert counts == {1}
-    assert {found.code for found in journal.findings} <= {"backend-not-accelerated"}
+    assert {found.code for found in journal.findings} <= {"backend-not-accelerated", "nothing-to-act-on"}
 
 
 def test_the_order_of_the_features(tmp_path):

@@ -306,7 +306,7 @@ def test_what_a_script_leaves_running_outlives_its_exit(script, tmp_path, ending
     finally:
         (tmp_path / "gone").touch()
         os.close(sink)
-    with open(source, "rb") as lines:
+    with os.fdopen(source, "rb") as lines:
         assert any(line.strip() == b"uploaded" for line in lines)
 
 

@@ -24,7 +24,7 @@ from surefit.loop.tracebacks import is_own_frame
 from surefit.protocol.job import Member
 
 PATIENCE_SECONDS = 60.0
-"""How long to wait for a process that is in the script's own code, and may be waiting for this one, where going on is safe."""
+"""How long to wait, where going on is safe, for a process in the script's own code. It may wait for this one."""
 _SECONDS_BETWEEN_MARKS = 0.25
 _NOTES_BEFORE_TIDYING = 16
 _MOMENTS_BETWEEN_BARRIERS = 1 << 40

@@ -8,7 +8,7 @@ _STANDS_IN_FOR_PYTHONS = "surefit.bootstrap."
 
 
 def calling_frame(frame: FrameType | None, unless_of: tuple[str, ...]) -> FrameType | None:
-    """The innermost frame that isn't Python's own. None if it is the importer's, Surefit's or in one of the packages."""
+    """The innermost frame that isn't Python's own. None if it is the importer's, Surefit's or in `unless_of`."""
     while frame and _is_pythons(module := _module_of(frame)):
         if "importlib" in module:
             return None

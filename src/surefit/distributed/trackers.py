@@ -105,7 +105,8 @@ class _MlflowChanges:
 
         def initialize(*arguments: Any, **keywords: Any) -> None:
             if self._has_opened or not (order := self._order()) or order.is_taken:
-                return original(*arguments, **keywords)  # type: ignore[no-any-return]
+                original(*arguments, **keywords)
+                return
             self._has_opened = True
             with order.take() as turn:
                 if not self._member.leads:
@@ -145,9 +146,9 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module == "builtins" or f"{module}.".startswith(_MLFLOW_RESULTS):
             found = super().find_class(module, name)
-            if isinstance(found, type) and found.__module__ == module:
-                if module != "builtins" or issubclass(found, Exception):
-                    return found
+            is_a_class = isinstance(found, type) and found.__module__ == module
+            if is_a_class and (module != "builtins" or issubclass(found, Exception)):
+                return found
         raise pickle.UnpicklingError(f"{module}.{name} is none of MLflow's records")
 
 

@@ -14,8 +14,8 @@ def rows_in(batch: Any) -> int:
         part = waiting.pop()
         if isinstance(part, list | tuple | dict):
             waiting += reversed(part.values() if isinstance(part, dict) else part)
-        elif len(shape := getattr(part, "shape", ())):
-            return int(shape[0] or 0)
+        elif len(getattr(part, "shape", ())):
+            return int(part.shape[0] or 0)
     return 1
 
 

@@ -14,7 +14,7 @@ _SAYS_WHY_IDLE = {
     "keras-hook-moved",
     "own-training-loop",
 }
-_SAYS_WHY_ON_ONE_DEVICE = {"call-not-shared", "distribution-left-alone", "step-on-one-device"}
+_SAYS_WHY_ON_ONE_DEVICE = {"call-not-shared", "distribution-left-alone", "layer-runs-whole", "step-on-one-device"}
 
 
 def warn_if_idle(settings: Settings, journal: Journal) -> None:

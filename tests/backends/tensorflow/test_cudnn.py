@@ -50,7 +50,7 @@ def trained_on(tokens, **options):
 @pytest.mark.parametrize(
     ("tokens", "calls"),
     [
-        ([[1, 2, 0], [3, 0, 0]], [1, 1, 1]),
+        ([[1, 2, 0], [3, 0, 0]], [1, 1]),
         pytest.param([[0, 1, 2], [1, 0, 3], [0, 0, 0]], [], marks=pytest.mark.thorough),
         ([[1, 2, 3], [1, 2, 0], [0, 0, 1], [4, 0, 0]], [1, 2]),
     ],

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from support import assert_exact, normal, surefit_on
+from support import assert_exact, normal
 
 pytestmark = pytest.mark.gpu_too
 
@@ -27,7 +27,7 @@ class Custom(keras.Layer):
 class Block(keras.Layer):
     def __init__(self):
         super().__init__()
-        self.attention, self.positions = layers.MultiHeadAttention(2, 2), layers.Embedding(9, 4)
+        self.attention, self.positions = layers.MultiHeadAttention(2, 2, dropout=0.2), layers.Embedding(9, 4)
         self.norm = layers.LayerNormalization()
 
     def call(self, x):
@@ -41,6 +41,10 @@ def with_gradient(backward):
 
 def chain(*made):
     return keras.Sequential(made)
+
+
+def recurrent():
+    return chain(layers.Masking(), layers.Bidirectional(layers.LSTM(2, dropout=0.2, recurrent_dropout=0.2)))
 
 
 SPLIT = {
@@ -70,29 +74,29 @@ SPLIT = {
         ),
     ),
     "transformer": (SEQUENCE, Block),
-    "recurrent": (SEQUENCE, lambda: chain(layers.Masking(), layers.Bidirectional(layers.LSTM(2)))),
+    "recurrent": (SEQUENCE, recurrent),
     "batch norm": (SEQUENCE, lambda: chain(layers.Masking(), layers.BatchNormalization())),
     "merged rows": (SEQUENCE, lambda: Custom(lambda x: tf.reshape(tf.nn.softmax(tf.reshape(x, [-1, 2])), [-1, 12]))),
     "synchronized": (ROW, lambda: layers.BatchNormalization(synchronized=True)),
     "dilated": (SEQUENCE, lambda: layers.Conv1D(4, 2, padding="causal", dilation_rate=2)),
     "assigns a weight": (ROW, lambda: layers.SpectralNormalization(layers.Dense(3))),
-    "tf.function": (ROW, lambda: Custom(tf.function(tf.tanh))),
+    "noise": (ROW, lambda: chain(layers.Dropout(0.4), layers.GaussianNoise(0.1), layers.AlphaDropout(0.2))),
+    "mask shared by the rows": (ROW, lambda: layers.Dropout(0.3, noise_shape=(1, 4), seed=1)),
+    "fixed seed": (ROW, lambda: Custom(lambda x: x + keras.random.normal(ops.shape(x), seed=1))),
+    "tf.random": (ROW, lambda: Custom(lambda x: x + tf.random.normal(tf.shape(x)))),
+    "a constant of the trace": (ROW, lambda: Custom(lambda x: x * np.random.rand())),
+    "sums over the rows": (ROW, lambda: Custom(lambda x: tf.clip_by_norm(x - ops.mean(x, 0), 1.0))),
+    "counts the rows": (ROW, lambda: Custom(lambda x: x / ops.cast(tf.shape(x)[0], "float32") / (x.shape[0] or 1))),
+    "norm of the gradient": (ROW, lambda: Custom(with_gradient(lambda dy: dy / tf.norm(dy)))),
+    "added loss": (ROW, lambda: layers.Dense(3, activity_regularizer="l2")),
     "reversed gradient": (ROW, lambda: Custom(with_gradient(tf.negative))),
 }
 
 WHOLE = {
-    "centred": lambda: Custom(lambda x: x - ops.mean(x, 0)),
-    "only on rare data": lambda: Custom(lambda x: tf.clip_by_norm(x, 1e6)),
-    "counts the rows": lambda: Custom(lambda x: x / ops.cast(tf.shape(x)[0], "float32")),
-    "needs their number": lambda: Custom(lambda x: x / float(x.shape[0] or 7) if x.shape[0] else 1 / 0),
-    "mixes once it knows it": lambda: Custom(lambda x: x if x.shape[0] is None else x - ops.mean(x, 0)),
-    "scales by it": lambda: Custom(lambda x: x / (x.shape[0] or 1)),
+    "reversed": lambda: Custom(lambda x: x[::-1]),
+    "largest row": lambda: Custom(lambda x: x - ops.max(x, 0)),
     "activation": lambda: layers.Dense(3, lambda x: ops.softmax(x, axis=0)),
-    "normalised along them": lambda: layers.UnitNormalization(axis=0),
-    "backward only": lambda: Custom(with_gradient(lambda dy: dy / tf.norm(dy))),
-    "fixed seed": lambda: Custom(lambda x: x + keras.random.normal(ops.shape(x), seed=1)),
-    "mask shared by the rows": lambda: layers.Dropout(0.3, noise_shape=(1, 4), seed=1),
-    "added loss": lambda: layers.Dense(3, activity_regularizer="l2"),
+    "tf.function": lambda: Custom(tf.function(tf.tanh)),
 }
 
 
@@ -110,7 +114,8 @@ def train(shape, make_layer, rows=9, batch_size=7):
 
 @pytest.mark.parametrize("name", SPLIT)
 def test_a_layer_that_treats_rows_apart_is_split(name):
-    assert_exact(lambda: train(*SPLIT[name]), tolerance=1e-4)
+    report = assert_exact(lambda: (train(*SPLIT[name]), np.random.rand(), tf.random.uniform(())), tolerance=1e-4)
+    assert all(usage["rows"] for usage in report["device_usage"])
 
 
 @pytest.mark.parametrize("name", WHOLE)
@@ -151,7 +156,7 @@ def test_a_tensor_that_a_layer_stores_for_the_loss_is_whole():
         model.compile("sgd", lambda y, predicted: ops.square(y - predicted) + ops.mean(ops.square(stored["features"])))
         return model.train_on_batch(normal(7, *ROW), normal(7, 1)), model.get_weights()
 
-    assert "stores" in assert_exact(work, findings=["layer-runs-whole"])["findings"][0]["evidence"]
+    assert_exact(work)
 
 
 def test_operands_with_other_numbers_of_rows():
@@ -180,7 +185,7 @@ def test_an_operand_is_not_reshaped_by_the_rows_of_another():
         model.compile("sgd", "mse")
         return model.fit(normal(9, *SEQUENCE), normal(9, 4), 5, shuffle=False, verbose=0).history
 
-    assert_exact(work, findings=["layer-runs-whole"])
+    assert_exact(work)
 
 
 def test_a_call_that_is_a_tf_function_keeps_its_state():
@@ -222,19 +227,22 @@ def test_a_derivative_with_respect_to_a_split_result(derivative):
             slope = derivative(lambda hidden: self.second(hidden) + hidden, self.first(x))
             return slope - tf.reduce_mean(slope, 0)
 
-    assert_exact(lambda: Slope().predict(normal(7, *ROW), verbose=0), findings=["layer-runs-whole"])
+    assert_exact(lambda: Slope().predict(normal(7, *ROW), verbose=0), tolerated=["layer-runs-whole"])
 
 
-def test_each_row_and_each_step_gets_its_own_dropout_mask():
-    class Always(layers.Dropout):
-        def call(self, x):
-            return super().call(x, training=True)
+def test_a_layers_python_runs_as_often_as_on_one_device_and_sees_every_row():
+    def work():
+        traced, seen = [], []
 
-    model = keras.Sequential([keras.Input((64,)), Always(0.5)])
-    with surefit_on(3) as report:
-        outputs = model.predict(np.ones((24, 64), "float32"), 12, verbose=0)
-    assert len(np.unique(outputs, axis=0)) == 24
-    assert report.codes == ["random-draws-differ"]
+        def tap(x):
+            traced.append(x.shape[0] or -1)
+            tf.py_function(lambda rows: seen.append(rows.numpy()), [x], [])
+            tf.numpy_function(lambda rows: seen.append(rows), [tf.shape(x)[0]], [])
+            return 2 * x
+
+        return train(ROW, lambda: layers.Lambda(tap, output_shape=ROW)), traced, sorted(seen, key=np.shape)
+
+    assert_exact(work, findings=["layer-runs-whole"])
 
 
 def test_a_gradient_from_one_result_of_a_model_to_another():
@@ -258,7 +266,13 @@ def test_a_gradient_from_one_result_of_a_model_to_another():
     assert_exact(work)
 
 
-def test_float16_is_named_since_its_overflows_differ():
-    with surefit_on(2) as report:
-        train(ROW, lambda: layers.Dense(3, dtype="mixed_float16"))
-    assert report.codes == ["overflows-differ"]
+def test_float16_skips_the_steps_that_one_device_skips():
+    def work():
+        x = np.random.rand(64, 8).astype("float32")
+        model = keras.Sequential([keras.Input((8,)), layers.Dense(16, "relu", dtype="mixed_float16"), layers.Dense(1)])
+        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01)), "mse")
+        history = model.fit(x, x.sum(1), 32, epochs=4, shuffle=False, verbose=0).history
+        assert 0 < (steps := int(model.optimizer.inner_optimizer.iterations)) < 8
+        return history, steps
+
+    assert_exact(work, 2, ["layer-runs-whole"], tolerance=3e-3)

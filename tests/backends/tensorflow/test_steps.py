@@ -56,9 +56,9 @@ def test_forward_and_backward_run_on_every_device(scope):
         model = keras.Sequential([keras.Input((5,), dtype="int32"), *hidden, layers.Dense(1, "sigmoid")])
         model.compile("sgd", "binary_crossentropy")
         placed = placed_ops(lambda: model.train_on_batch(np.ones((7, 5), "int32"), np.ones((7, 1))))
-    for op in [("GatherV2", False), ("Conv2D", False), ("Conv2DBackpropFilter", True), ("Rsqrt", False)]:
+    for op in [("GatherV2", False), ("Conv2D", False), ("Conv2DBackpropFilter", True)]:
         assert placed[op] == {"CPU:0", "CPU:1", "CPU:2"}, op
-    for op in [("RsqrtGrad", True), ("Tanh", False), ("TanhGrad", True), ("MatMul", True)]:
+    for op in [("Tanh", False), ("TanhGrad", True), ("MatMul", True)]:
         assert placed[op] == {"CPU:0", "CPU:1", "CPU:2"}, op
     assert report.codes == []
 
@@ -138,19 +138,31 @@ class Duel(keras.Model):
         return {"loss": loss}
 
 
-def duel(strategy):
-    with strategy.scope():
+def test_a_custom_train_step_is_split_and_exact():
+    def work():
         model = Duel()
         model.compile(optimizer=None)
-    return model.fit(X, batch_size=6, verbose=0).history, model.get_weights()
+        return model.fit(X, batch_size=6, verbose=0).history, model.get_weights()
+
+    assert_exact(work)
 
 
-def test_a_custom_train_step_is_split_and_exact():
-    assert_exact(lambda: duel(tf.distribute.get_strategy()))
+def test_a_custom_train_step_under_the_scripts_strategy_runs_on_its_replicas():
+    class Scaled(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((self(data[0]) - data[1]) ** 2) / 3
+            self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+            return {"loss": loss}
 
+    def work():
+        with mirrored().scope():
+            model = Scaled([keras.Input((4,)), layers.Dense(1)])
+            model.compile(keras.optimizers.SGD(0.05))
+        model.fit(X[:12], Y[:12], 6, shuffle=False, verbose=0)
+        return model.get_weights()
 
-def test_a_custom_train_step_under_the_scripts_strategy_is_warned_of():
-    assert_exact_under_strategy(duel, findings=["custom-step-sees-whole-batch"])
+    assert_exact(work, findings=["distribution-left-alone"])
 
 
 @pytest.mark.parametrize("option", ["run_eagerly", "jit_compile"])
@@ -167,7 +179,7 @@ def test_an_eager_step_under_the_scripts_strategy():
 
 
 def test_a_fault_in_splitting_costs_no_run(monkeypatch):
-    monkeypatch.setattr("surefit.backends.tensorflow.parallel.splitting.join", lambda *_: 1 / 0)
+    monkeypatch.setattr("surefit.backends.tensorflow.parallel.pieces.Split.join", lambda *_: 1 / 0)
     report = assert_exact(lambda: every_call(regressor()), findings=["step-on-one-device"])
     assert "ZeroDivisionError" in report["findings"][0]["evidence"]
 

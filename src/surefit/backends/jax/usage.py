@@ -24,8 +24,8 @@ def count(batch: Any, devices: tuple[Any, ...], steps: int | None = None) -> Non
 
 def _count(batch: Any, devices: tuple[Any, ...], axis: int, steps: int | None) -> None:
     for leaf in jax.tree.leaves(batch, is_leaf=lambda node: hasattr(node, "shape")):
-        if len(shape := getattr(leaf, "shape", ())) > axis:
-            array = leaf.array if isinstance(leaf, Padded) else leaf
+        if len(getattr(leaf, "shape", ())) > axis:
+            array, shape = leaf.array if isinstance(leaf, Padded) else leaf, leaf.shape
             rows = _rows_on(devices, getattr(array, "sharding", None), array.shape, axis, shape[axis])
             count_rows(rows, steps or (shape[0] if axis else 1))
             return

@@ -99,7 +99,7 @@ def _dilation(op: Any, layout: Layout | None, sizes: Sizes) -> Plan:
     source, result = (1, interleaved) if op.type == "SpaceToBatchND" else (interleaved, 1)
     if layout is None or (layout.axis, layout.per_row) != (0, source):
         raise UnprovenError
-    return Plan([layout, None, None], layout.cut, Layout(layout.cut, 0, result))  # type: ignore[arg-type]
+    return Plan([layout, None, None], layout.cut, Layout(layout.cut, 0, result))
 
 
 _RULES = {"Reshape": _reshape, "SpaceToBatchND": _dilation, "BatchToSpaceND": _dilation}

@@ -221,9 +221,8 @@ class Splitter:
     def _replacement(self, tensor: Any) -> Any:
         """What has the value of `tensor` in the rewritten graph."""
         op, key = tensor.op, tensor.ref()
-        if (
-            op.type == "IdentityN" and not op.control_inputs
-        ):  # it ends a custom gradient, and would need all its operands
+        # It ends a custom gradient, and would need all its operands.
+        if op.type == "IdentityN" and not op.control_inputs:
             return self._replacement(op.inputs[tensor.value_index])
         if key in self._trace.slices:
             whole, index = self._trace.slices[key]

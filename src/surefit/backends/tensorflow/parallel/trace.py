@@ -1,6 +1,7 @@
 """Watches the one trace of a step, and notes what its graph doesn't show: layers, gradients and folded shapes."""
 
 import contextlib
+import string
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -127,13 +128,28 @@ def _hook_layer_call(original: Function) -> Function:
 
 
 def _hook_shape(original: Function) -> Function:
-    def shape(input: Any, *arguments: Any, **keywords: Any) -> Any:  # noqa: A002
+    def shape(input: Any, *arguments: Any, **keywords: Any) -> Any:
         result = original(input, *arguments, **keywords)
         if (trace := current_trace()) and trace.holds(input) and result.op.type == "Const":
             trace.folded_shapes[result.ref()] = input
         return result
 
     return shape
+
+
+def _hook_tensordot(original: Function) -> Function:
+    """Traces the product of a `Dense` on sequences as one operation. Its reshapes would hide where the rows are."""
+
+    def tensordot(a: Any, b: Any, axes: Any, name: str | None = None) -> Any:
+        trace, are_plain = current_trace(), isinstance(axes, list) and all(type(one) is list for one in axes)
+        if not (trace and trace.holds(a) and trace.holds(b) and are_plain and axes == [[-1], [0]]):
+            return original(a, b, axes, name)
+        if a.shape.is_fully_defined() or not (a.shape.rank and b.shape.rank == 2 and a.dtype.is_floating):
+            return original(a, b, axes, name)
+        kept = string.ascii_uppercase[: a.shape.rank - 1]
+        return tf.einsum(f"{kept}i,ij->{kept}j", a, b, name=name)
+
+    return tensordot
 
 
 def _hook_taping(original: Function) -> Function:
@@ -183,6 +199,7 @@ def _hook_lookup(original: Function) -> Function:
 HOOKS: dict[Target, Hook] = {
     keras_common.LAYER_CALL: _hook_layer_call,
     tensorflow_graphs.SHAPE: _hook_shape,
+    Target("tensorflow", "tensordot", "a b axes name"): _hook_tensordot,
     tensorflow_graphs.TAPING: _hook_taping,
     tensorflow_graphs.CUSTOM_TAPING: _hook_custom_taping,
     tensorflow_graphs.REGISTRY_LOOKUP: _hook_lookup,

@@ -131,7 +131,7 @@ def _parts(value: Any, attributes: Collection[str]) -> Iterable[Any]:
         _judge_callable(value, is_python=_is_plain_class(value))
     elif _package(type(value)) == "numpy" and hasattr(value, "__name__"):  # its functions are objects
         _judge_callable(value, is_python=False)
-    elif not _is_plain_class(type(value)) or isinstance(value, Iterator | torch.Generator):
+    elif not _is_plain_class(value.__class__) or isinstance(value, Iterator | torch.Generator):
         raise UnsafeError(getattr(value, "__name__", type(value).__name__))
     return _attributes_of(value, attributes)
 

@@ -35,9 +35,7 @@ _MOST_PLANS = 1024
 class Splitter(CallHandler):
     """Plans and runs the layer calls of one of a model's step functions."""
 
-    def __init__(
-        self, model: Any, group: Group, journal: Journal, have_all_failed: Callable[[int], bool]
-    ) -> None:
+    def __init__(self, model: Any, group: Group, journal: Journal, have_all_failed: Callable[[int], bool]) -> None:
         self._model, self._group, self._journal = model, group, journal
         self._have_all_failed = have_all_failed
         self._guard: Guard | None = None

@@ -1,0 +1,71 @@
+"""A whole script prints, writes and draws under Surefit what it does under `python`. `--draws N` tries N scripts."""
+
+import contextlib
+import io
+import re
+import runpy
+import tempfile
+import warnings
+from pathlib import Path
+
+import keras
+import pytest
+from drawn_scripts import draw_script
+from support import device_count, surefit_on
+
+pytestmark = [pytest.mark.backends("jax", "tensorflow", "torch"), pytest.mark.gpu_too]
+
+BACKEND = keras.backend.backend()
+QUICK_SEEDS = 0, 1, 2
+FRACTION = re.compile(r"-?\d+(?:\.\d+(?:e[-+]?\d+)?|e-\d+)")
+
+
+def pytest_generate_tests(metafunc):
+    draws = metafunc.config.getoption("draws")
+    metafunc.parametrize("seed", range(draws) if draws else QUICK_SEEDS)
+
+
+def effects_of(script):
+    """What the script prints and the files that it writes, as one text. It runs in a new folder."""
+    keras.utils.clear_session(free_memory=False)
+    printed = io.StringIO()
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), warnings.catch_warnings(action="ignore"):
+        try:
+            with contextlib.redirect_stdout(printed):
+                runpy.run_path(str(script), run_name="__main__")
+        finally:
+            keras.config.set_dtype_policy("float32")
+        return printed.getvalue() + "".join(f"{path}:\n{path.read_text()}" for path in sorted(Path().iterdir()))
+
+
+def effects_under_surefit(script, devices):
+    if BACKEND == "torch" and device_count(devices) > 1:
+        from forked_job import results_in_job
+
+        results, findings = results_in_job(devices, lambda: effects_of(script))
+        return results[0], findings
+    with surefit_on(devices) as report:
+        effects = effects_of(script)
+    return effects, report["findings"]
+
+
+def assert_same_but_for_rounding(actual, expected, tolerance):
+    """Words and whole numbers agree exactly, and the fractions of a line agree beside the largest of them."""
+    assert FRACTION.sub("#", actual) == FRACTION.sub("#", expected)
+    for lines in zip(actual.splitlines(), expected.splitlines(), strict=True):
+        got, want = ([float(number) for number in FRACTION.findall(line)] for line in lines)
+        assert got == pytest.approx(want, abs=tolerance * max([0.1, *map(abs, want)])), lines
+
+
+def test_a_drawn_script_does_what_it_does_under_python(seed, script, request, monkeypatch):
+    source = draw_script(seed, BACKEND)
+    path = script(source)
+    print(source)
+    expected = effects_of(path)
+    if seed % 2:  # what a long run would come to by itself
+        request.getfixturevalue("unproven_kernels")
+        monkeypatch.setenv("SUREFIT_FUSE_STEPS", "4")
+    for devices in (1, 3):
+        actual, findings = effects_under_surefit(path, devices)
+        assert_same_but_for_rounding(actual, expected, 5e-2 if "mixed_" in source else 2e-4)
+        assert not [found for found in findings if found["severity"] == "error" or found["code"] == "internal-error"]
