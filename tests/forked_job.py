@@ -66,7 +66,12 @@ def results_in_job(size, work, **settings):
 
 def _run(member, work, settings, line):
     global rank
-    rank, journal, result, error = member.rank, Journal("torch", []), None, None
+    rank, journal, result, error = (
+        member.rank,
+        Journal("torch", [f"cpu:{one}" for one in range(member.size)]),
+        None,
+        None,
+    )
     Session(Settings(cpu_devices=member.size, member=member, **settings), journal).start()
     try:
         result = work()

@@ -27,8 +27,9 @@ SUREFIT = [sys.executable, "-m", "surefit"]
 class Report(dict):
     @property
     def codes(self):
-        """With fusion forced on for the whole suite, any test may meet a step that can't be fused."""
-        return [found["code"] for found in self["findings"] if not (ALL_FUSED and found["code"] == "steps-not-fused")]
+        """Many tests' scripts train nothing. With fusion forced on, any may meet a step that can't be fused."""
+        left_out = {"nothing-to-act-on", *["steps-not-fused"] * ALL_FUSED}
+        return [found["code"] for found in self["findings"] if found["code"] not in left_out]
 
     @property
     def paths(self):

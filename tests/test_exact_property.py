@@ -80,7 +80,4 @@ def test_every_call_gives_one_devices_numbers(seed):
             results += [model.train_on_batch(*batch), model.test_on_batch(*batch), model.predict_on_batch(batch[0])]
         return results, model.get_weights()
 
-    tolerated = [] if ON_JAX else ["layer-runs-whole"]
-    if min(batch_size, rows) < devices:
-        tolerated.append("nothing-to-act-on")
-    assert_exact(work, devices, tolerance=1e-4, tolerated=tolerated)
+    assert_exact(work, devices, tolerance=1e-4, tolerated=() if ON_JAX else ["layer-runs-whole"])

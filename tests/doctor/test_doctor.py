@@ -166,7 +166,7 @@ def test_one_gpu_is_used_where_turning_peer_copies_off_is_not_enough(machine):
 def test_a_run_leaves_out_a_sick_or_full_gpu(machine, environment, visible, said):
     report, settings = machine.run(**environment)
     assert (settings.get("CUDA_VISIBLE_DEVICES"), report["devices"]) == (visible, ["gpu:0"])
-    assert [found["action"] for found in report["findings"]] == [said]
+    assert [report.finding(code)["action"] for code in report.codes] == [said]
 
 
 def test_the_doctor_can_be_turned_off(machine):

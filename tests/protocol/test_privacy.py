@@ -42,7 +42,7 @@ VARIABLES = {
         ),
         ("No such file: 'patients/ann.csv'", "No such file: 'PRIVATE0.csv'"),
         ("run in /data/Acme Corp", "run in /PRIVATE0"),
-        ("in ~/acme and ../acme, /a/b c/lib64:/a/d/lib64", "in PRIVATE0 and PRIVATE1, /PRIVATE2/lib64:/PRIVATE3/lib64"),
+        ("in ~/acme, ../acme, /a/b c/lib64:/a/d/lib64", "in PRIVATE0, PRIVATE1, /PRIVATE2/lib64:/PRIVATE3/lib64"),
         ("/usr/src/acme/x.py /dev/shm/acme", "/PRIVATE0/x.py /PRIVATE1"),
         ("cut short: 0123456789a...", "cut short: REDACTED"),
         ("amartin's job", "USER's job"),

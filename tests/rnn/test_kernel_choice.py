@@ -210,7 +210,7 @@ def test_the_scripts_own_loop_may_give_its_callbacks_any_model():
     with surefit_on(1) as report:
         callbacks = keras.callbacks.CallbackList([], model=types.SimpleNamespace())
         callbacks.on_train_begin(), callbacks.on_epoch_begin(0), callbacks.on_train_batch_end(0)
-    assert report.codes == ["nothing-to-act-on"]
+    assert report.codes == []
 
 
 def test_real_timing_leaves_the_script_as_it_was():

@@ -75,7 +75,7 @@ def test_a_device_that_did_nothing_is_called_idle(capsys, options):
 def test_a_loop_of_the_scripts_own_is_named_at_its_first_step():
     with surefit_on(1) as report:
         model = dense()
-        model.optimizer.apply([keras.ops.ones_like(one) for one in model.weights], model.weights)
+        model.optimizer.apply([keras.ops.ones(one.shape) for one in model.weights], model.weights)
         assert [found.code for found in session.current.journal.findings] == ["own-training-loop"]
     assert report.codes == ["own-training-loop"]
     assert np.allclose(model.get_weights()[1], -0.01)
@@ -84,8 +84,8 @@ def test_a_loop_of_the_scripts_own_is_named_at_its_first_step():
 @pytest.mark.backends("jax")
 def test_a_script_that_leaves_the_work_to_others_gets_a_warning(script, tmp_path):
     result = run("--cpu-devices", 2, "--checkpoint-dir", tmp_path / "ck", script("pass"))
-    assert (result.returncode, result.report.codes, "no findings" in result.stderr) == (0, ["nothing-to-act-on"], False)
-    assert "`--checkpoint-dir` got no checkpoint" in result.report["findings"][0]["evidence"]
+    assert (result.returncode, "no findings" in result.stderr) == (0, False)
+    assert "`--checkpoint-dir` got no checkpoint" in result.report.finding("nothing-to-act-on")["evidence"]
 
 
 @pytest.mark.backends("jax")

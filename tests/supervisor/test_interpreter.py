@@ -11,7 +11,6 @@ from support import ROOT, capture, run
 from surefit.doctor.checks import Checks
 from surefit.doctor.software.collect import collect_software
 from surefit.protocol.backends import backend_chosen
-from surefit.protocol.job import MISJUDGED
 from surefit.supervisor.nodes.layout import guess_backend, read_script
 from surefit.supervisor.plan import examine_interpreter
 
@@ -117,19 +116,3 @@ def test_an_old_keras_is_refused_on_several_nodes(script, tmp_path):
     result = run("--backend", "jax", *nodes, script(SAYS_ITS_RANK), env=env)
     assert (result.returncode, result.stdout, result.report.codes) == (2, "", ["several-hosts-unsupported"])
     assert "Keras 3.9.2 is installed, and Surefit needs 3.10 or later" in result.stderr
-
-
-def test_processes_that_report_one_device_are_started_again_as_one(script):
-    source = """
-        import os, sys
-        from surefit.findings import finding
-        from surefit.protocol.job import MISJUDGED
-        from surefit.runtime import session
-        if "RANK" in os.environ:
-            session.current.journal.running_on("torch", ["cpu:0"])
-            session.current.journal.add(finding(MISJUDGED, "nothing can be shared out", seen="a hook has moved"))
-            sys.exit(2)
-        print("alone")
-    """
-    result = run("--backend", "torch", "--cpu-devices", 2, script(source))
-    assert (result.returncode, result.stdout, result.report.codes) == (0, "alone\n", [MISJUDGED]), result.stderr

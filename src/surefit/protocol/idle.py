@@ -13,6 +13,7 @@ _SAYS_WHY_IDLE = {
     "keras-2-unsupported",
     "keras-hook-moved",
     "own-training-loop",
+    "script-starts-its-own-job",
 }
 _SAYS_WHY_ON_ONE_DEVICE = {"call-not-shared", "distribution-left-alone", "layer-runs-whole", "step-on-one-device"}
 
@@ -29,8 +30,8 @@ def warn_if_idle(settings: Settings, journal: Journal) -> None:
         seen = f"only `fit` is checkpointed, and the script's own process called {', '.join(sorted(called))}"
         journal.add(finding(_CODE, "`--checkpoint-dir` got no checkpoint", seen=seen))
     idle = [usage.device for usage in journal.device_usage() if usage.rows == 0]
-    if idle and len(journal.devices) > 1 and not told & _SAYS_WHY_ON_ONE_DEVICE:
-        seen, fix = "no step gave it a row", "use batches with a row for each device, or fewer devices"
+    if idle and len(idle) >= len(journal.devices) - 1 > 0 and not told & _SAYS_WHY_ON_ONE_DEVICE:
+        seen, fix = "no step had rows for a second device", "use larger batches, or one device"
         journal.add(finding(_CODE, f"nothing was computed on {', '.join(idle)}", seen=seen, fix=fix))
 
 

@@ -205,9 +205,21 @@ def test_a_gradient_that_scatters_by_other_indices_than_int32(loss):
     def work():
         model = small_model()
         model.compile("sgd", loss)
+        jax.clear_caches()  # they hold the parts of the stock step
         return trained(model)
 
     assert_exact(work)
+
+
+def test_such_a_scatter_that_was_traced_before_surefit_was_on_stays_on_one_device():
+    loss = jax.jit(lambda y, predicted: predicted.mean(0).at[(y > 0).astype("uint8")].add(y))
+
+    def work():
+        model = small_model()
+        model.compile("sgd", lambda y, predicted: loss(y, predicted))
+        return trained(model)
+
+    assert_exact(work, tolerated=["step-on-one-device"])
 
 
 def test_the_padding_does_not_trip_the_scripts_search_for_nans():

@@ -1,5 +1,6 @@
 """A job's processes are seeded alike, and stop where they would compute different things."""
 
+import os
 import random
 import threading
 
@@ -240,3 +241,19 @@ def test_batches_that_threads_make_differently_are_rank_0s(races):
     results, findings = results_in_job(2, work)
     assert_same(results, [work()] * 2)
     assert [found["code"] for found in findings] == ["batches-from-rank-0"] * races
+
+
+def test_data_that_the_script_shards_by_rank_is_never_replaced_with_rank_0s(monkeypatch):
+    class Shard(keras.utils.PyDataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            rows = slice(forked_job.rank + 2 * index, None, 2 * int(os.environ["WORLD_SIZE"]))
+            return X[rows], Y[rows]
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for outcome in in_job(2, lambda: make_model().fit(Shard(workers=2), verbose=0, shuffle=False)):
+        (found,) = outcome.findings
+        assert (found["code"], outcome.error[-14:]) == ("peers-disagree-on-data", "SystemExit: 2\n")
+        assert "reads WORLD_SIZE" in found["evidence"]

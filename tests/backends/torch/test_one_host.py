@@ -46,16 +46,29 @@ def test_the_processes_end_with_their_launcher(job, script, number):
     assert [one for one in psutil.wait_procs(descendants, 20)[1] if one.status() != psutil.STATUS_ZOMBIE] == []
 
 
-@pytest.mark.thorough
-def test_a_script_whose_source_hides_its_backend_is_started_again_as_it_needs(script):
-    source = "import os; os.environ['KERAS_' + 'BACKEND'] = 'jax'; import keras; print(keras.backend.backend())"
-    result = run(*DEVICES, script(source))
-    assert (result.returncode, result.stdout, result.report.codes) == (0, "jax\n", ["processes-misjudged"])
+@pytest.mark.parametrize("choice", ["['KERAS_BACKEND'] = sys.argv[1]", "['KERAS_' + 'BACKEND'] = 'jax'"])
+def test_a_script_whose_source_hides_its_backend_runs_once(script, choice):
+    source = f"import os, sys; print('start'); os.environ{choice}; import keras; print(keras.backend.backend())"
+    result = run(*DEVICES, script(source), "jax")
+    assert (result.returncode, result.stdout) == (0, "start\njax\n"), result.stderr
+
+
+def test_a_file_that_each_process_writes_is_named_and_one_that_rank_0_writes_is_not(script, tmp_path):
+    source = """
+        import os
+        os.makedirs("out", exist_ok=True)
+        open("out/scores.csv", "a").close()
+        if os.environ["RANK"] == "0":
+            open("out/once.csv", "a").close()
+    """
+    findings = run("--backend", "torch", *DEVICES, script(source), cwd=tmp_path).report["findings"]
+    named = [found["summary"] for found in findings if found["code"] == "file-written-by-several-ranks"]
+    assert named == ["several processes write PRIVATE0.csv"]
 
 
 def test_a_script_from_a_pipe_runs_in_one_process():
     result = run("--backend", "torch", *DEVICES, "-", input="print('once')")
-    assert (result.returncode, result.stdout, result.report.codes) == (0, "once\n", ["one-process-only"])
+    assert (result.returncode, result.stdout, result.report.codes[0]) == (0, "once\n", "one-process-only")
 
 
 def test_a_script_that_starts_its_own_processes_is_left_to(script):

@@ -98,7 +98,7 @@ WHOLE = {
     "from another": (with_own_features, lambda net, x: penalty(*net(x))),
     "one of its results": (with_changed_features, lambda net, x: penalty(*net(x))),
     "in place": (halving, lambda net, x: (net(x) - x).square().mean()),
-    "number of rows": (counting, lambda net, x: net(x).square().sum() / net.rows),
+    "stores `rows`": (counting, lambda net, x: net(x).square().sum() / net.rows),
     "torch.func": (plain, lambda net, x: torch.func.jacrev(net)(x).square().sum()),
     "forward mode": (plain, by_tangent),
 }

@@ -6,9 +6,9 @@ import pytest
 import torch
 from forked_job import in_job, results_in_job
 from keras import layers, ops
-from support import assert_exact, assert_same, needs_keras, normal
+from support import assert_exact, needs_keras, normal
 
-from surefit.backends.torch.parallel import draws, run, weights
+from surefit.backends.torch.parallel import run, weights
 from surefit.distributed import barriers
 
 ROW, SEQUENCE, IMAGE = (4,), (3, 4), (4, 4, 2)
@@ -154,11 +154,40 @@ def test_any_other_layer_runs_whole_and_is_named(name):
 
 def test_a_process_computes_only_its_share_of_the_rows():
     def work():
-        seen = []
-        train(ROW, lambda: Custom(lambda x: seen.append(len(x)) or x), rows=25, batch_size=25)
-        return seen[-1]
+        with torch.profiler.profile(record_shapes=True) as profile:
+            train(ROW, lambda: Custom(torch.sinh), rows=25, batch_size=25)
+        return [event.input_shapes[0][0] for event in profile.events() if event.name == "aten::sinh"][-1]
 
     assert results_in_job(3, work) == ([9, 9, 9], [])
+
+
+def counted_in_a_closure(seen):
+    return Custom(lambda x: seen.append(len(x)) or x)
+
+
+def noted_in_a_set(seen):
+    seen.append(sizes := set())
+    return Custom(lambda x: sizes.add(len(x)) or x)
+
+
+def with_a_hook(seen):
+    layer = layers.Dense(4)
+    layer.register_forward_hook(lambda _, given, result: seen.append(result.shape[0] or 0))
+    return layer
+
+
+def drawing_from_numpy(seen):
+    return Custom(lambda x: x * np.random.rand())
+
+
+@pytest.mark.parametrize("make", [counted_in_a_closure, noted_in_a_set, with_a_hook, drawing_from_numpy])
+def test_code_with_an_effect_runs_as_often_as_on_one_device_and_sees_every_row(make):
+    def work():
+        seen = []
+        results = train(ROW, lambda: make(seen))
+        return results, [sorted(one) if isinstance(one, set) else one for one in seen], np.random.rand()
+
+    assert_exact(work, findings=["layer-runs-whole"])
 
 
 def test_a_stateful_layer_carries_each_rows_state():
@@ -202,7 +231,7 @@ def test_a_tensor_that_a_layer_stores_for_the_loss_is_whole():
         model.compile("sgd", lambda y, predicted: ops.square(y - predicted) + ops.mean(ops.square(stored["features"])))
         return model.train_on_batch(normal(7, *ROW), normal(7, 1)), model.get_weights()
 
-    assert "stores" in assert_exact(work, findings=["layer-runs-whole"])["findings"][0]["evidence"]
+    assert "changes a dict" in assert_exact(work, findings=["layer-runs-whole"])["findings"][0]["evidence"]
 
 
 def test_gradients_that_are_summed_during_the_backward_pass(monkeypatch):
@@ -216,18 +245,13 @@ def test_gradients_that_are_summed_during_the_backward_pass(monkeypatch):
 
 
 @needs_keras(3, 11)
-def test_a_draw_too_large_for_each_process_gives_each_row_its_own_mask(monkeypatch):
-    monkeypatch.setattr(draws, "MOST_WHOLE_NUMBERS", 100)
-
+def test_a_large_draw_is_one_devices():
     def work():
-        inputs = keras.Input((64,))
-        model = keras.Model(inputs, layers.Dropout(0.5)(inputs, training=True))
-        return model.predict(np.ones((24, 64), "float32"), 12, verbose=0)
+        inputs = keras.Input((1 << 22,))
+        model = keras.Model(inputs, ops.mean(layers.Dropout(0.5)(inputs, training=True) - 1, axis=1))
+        return model.predict_on_batch(np.ones((5, 1 << 22), "float32"))
 
-    results, found = results_in_job(3, work)
-    assert len(np.unique(results[0], axis=0)) == 24
-    assert_same(results, results[:1] * 3)
-    assert [one["code"] for one in found] == ["random-draws-differ"]
+    assert_exact(work, 2, tolerance=1e-3)
 
 
 def test_a_layer_for_whose_whole_batch_there_is_no_memory_is_split():
@@ -239,9 +263,16 @@ def test_a_layer_for_whose_whole_batch_there_is_no_memory_is_split():
     assert results_in_job(3, lambda: train(ROW, lambda: Custom(needy), rows=9, batch_size=9))[1] == []
 
 
-def test_float16_is_named_since_its_overflows_differ():
-    _, found = results_in_job(2, lambda: train(ROW, lambda: layers.Dense(3, dtype="mixed_float16")))
-    assert [one["code"] for one in found] == ["overflows-differ"]
+def test_float16_skips_the_steps_that_one_device_skips():
+    def work():
+        x = np.random.rand(64, 8).astype("float32")
+        model = keras.Sequential([keras.Input((8,)), layers.Dense(16, "relu", dtype="mixed_float16"), layers.Dense(1)])
+        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01)), "mse")
+        history = model.fit(x, x.sum(1), 32, epochs=4, shuffle=False, verbose=0).history
+        assert 0 < (steps := int(model.optimizer.inner_optimizer.iterations)) < 8
+        return history, steps
+
+    assert_exact(work, 2, ["float16-not-split"], tolerance=3e-3)
 
 
 def test_a_loss_may_ask_another_model():

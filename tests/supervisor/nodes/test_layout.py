@@ -1,16 +1,22 @@
 """What is read from the flags, the environment and the script's source before any process starts."""
 
 import json
+import os
 
 import pytest
 
-from surefit.supervisor.nodes.layout import guess_backend, read_script
-from surefit.supervisor.nodes.place import ClusterSpec, find_place
+from surefit.protocol.job import listening_address
+from surefit.protocol.journal import Journal
+from surefit.protocol.settings import Settings
+from surefit.supervisor.nodes.layout import choose_layout, guess_backend, read_script
+from surefit.supervisor.nodes.place import ClusterSpec, find_place, tasks_run_apart
+from surefit.supervisor.plan import Interpreter, LaunchPlan
 
 SLURM = {"SLURM_STEP_NODELIST": "gpu[07-09,12],big1", "SLURM_STEP_NUM_NODES": "5", "SLURM_STEP_NUM_TASKS": "5"}
 SLURM |= {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "2", "SLURM_PROCID": "3"}
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "RANK": "1"}
 TORCHRUN |= {"MASTER_ADDR": "gpu01", "MASTER_PORT": "29500", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+FROM_A_SHELL = {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(os.getpid())}  # the first is only inherited
 NO_FLAGS = (None, None, None)
 
 
@@ -24,7 +30,8 @@ NO_FLAGS = (None, None, None)
         (NO_FLAGS, SLURM, ClusterSpec(5, 3, "gpu07", 20103, "SLURM")),
         ((None, None, "ib0-gpu07:9"), SLURM, ClusterSpec(5, 3, "ib0-gpu07", 9, "SLURM")),
         ((1, None, None), SLURM, ClusterSpec()),
-        (NO_FLAGS, {**SLURM, "SLURM_PTY_PORT": "1"}, ClusterSpec()),
+        (NO_FLAGS, {**SLURM, "SLURM_STEP_ID": "4294967290"}, ClusterSpec()),
+        (NO_FLAGS, SLURM | FROM_A_SHELL, ClusterSpec(5, 3, "gpu07", 20103, "SLURM")),
         (NO_FLAGS, {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "5", "SLURM_PROCID": "0"}, ClusterSpec()),
         (NO_FLAGS, TORCHRUN | SLURM, ClusterSpec(2, 1, "gpu01", 29501, "torchrun")),
         (NO_FLAGS, {"RANK": "1", "WORLD_SIZE": "2"}, ClusterSpec()),
@@ -78,3 +85,33 @@ def test_a_script_is_read_as_python_reads_it(tmp_path, encoding, start):
     path.write_bytes(f"{start}# é\r\nos.environ['KERAS_BACKEND'] = 'torch'\r\nimport keras\r\n".encode(encoding))
     info = read_script([str(path)])
     assert (info.backends, info.imports_keras) == ({"torch"}, True)
+
+
+def layout_on_two_gpus(path, **options):
+    settings, journal = Settings(backend="torch", expected_gpus=2, **options), Journal("torch", [])
+    plan = LaunchPlan(["python", str(path)], {}, settings, [], Interpreter("python", [], ["torch"]))
+    layout = choose_layout(plan, ClusterSpec(), journal)
+    return layout.processes if layout else 1, [found.code for found in journal.findings]
+
+
+def test_torch_gets_several_processes_only_if_devices_are_named(script):
+    assert layout_on_two_gpus(script("import keras")) == (1, ["torch-uses-one-gpu"])
+    assert layout_on_two_gpus(script("import keras"), visible_gpus=(0, 1)) == (2, [])
+
+
+@pytest.mark.parametrize("line", ["x.to('cuda:0')", "f(x).cuda(0)", "torch.device('cuda', 0)", "cuda.set_device(0)"])
+def test_a_script_that_names_the_first_gpu_is_warned_in_a_job(script, line):
+    assert layout_on_two_gpus(script(line), visible_gpus=(0, 1)) == (2, ["script-names-first-gpu"])
+
+
+@pytest.mark.parametrize(
+    ("host", "own"), [("127.0.0.1", "127.0.0.1"), ("localhost", None), ("192.0.2.1", None)], ids=str
+)
+def test_node_0_listens_at_the_coordinators_address_if_it_has_that(host, own):
+    assert listening_address(host) == own
+
+
+@pytest.mark.parametrize("environment", [SLURM, TORCHRUN, {"OMPI_COMM_WORLD_SIZE": "4"}])
+def test_tasks_that_form_no_job_are_named(environment):
+    assert tasks_run_apart(environment).code == "tasks-run-apart"
+    assert tasks_run_apart({"SLURM_NTASKS": "4"}) is None

@@ -207,6 +207,8 @@ class Step:
         can_move = program.feed and program.is_on_trial and not (program.used_kernels or scope.used_kernels)
         if can_move and traces.calls_python(traced):
             raise RuntimeError("it has a host callback, and if that raised, the other devices would wait for ever")
+        if program.feed and program.is_on_trial and traces.scatters_by_other_than_int32(traced):
+            raise RuntimeError("it scatters by indices on which XLA would abort")
         return traces.replay(traced, state, batch)
 
     def _move(self, state: State, placement: Placement, placed: weights.StatePlacement) -> State:

@@ -35,14 +35,20 @@ def replay(traced: Any, *arguments: Any) -> Any:
 
 def calls_python(traced: Any) -> bool:
     """Whether the program has a host callback, such as `jax.pure_callback`, `io_callback` or `jax.debug.callback`."""
-    return any(name.endswith("callback") for name in _primitives(traced.jaxpr, set()))
+    return any(equation.primitive.name.endswith("callback") for equation in _equations(traced.jaxpr, set()))
 
 
-def _primitives(jaxpr: Any, seen: set[int]) -> Iterator[str]:
+def scatters_by_other_than_int32(traced: Any) -> bool:
+    """Whether a scatter has missed `batches.hook_scatter`, as one has that JAX traced before Surefit was on."""
+    scatters = (one for one in _equations(traced.jaxpr, set()) if one.primitive.name.startswith("scatter"))
+    return any(scatter.invars[1].aval.dtype != "int32" for scatter in scatters)
+
+
+def _equations(jaxpr: Any, seen: set[int]) -> Iterator[Any]:
     seen.add(id(jaxpr))
     for equation in jaxpr.eqns:
-        yield equation.primitive.name
+        yield equation
         for parameter in equation.params.values():
             for part in parameter if isinstance(parameter, tuple | list) else (parameter,):
                 if hasattr(part, "eqns") and id(part) not in seen:
-                    yield from _primitives(part, seen)
+                    yield from _equations(part, seen)

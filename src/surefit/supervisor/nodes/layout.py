@@ -63,6 +63,8 @@ class ScriptInfo:
     starts_peers: str | None = None
     """The call with which the script's own file starts or joins other processes."""
     a_module_starts_peers: str | None = None
+    first_gpu_at: str | None = None
+    """The file and line that name torch's first GPU, which in a job is rank 0's."""
 
 
 def choose_layout(plan: LaunchPlan, cluster: ClusterSpec, journal: Journal) -> NodeLayout | None:
@@ -105,6 +107,9 @@ def choose_layout(plan: LaunchPlan, cluster: ClusterSpec, journal: Journal) -> N
     else:
         if settings.python is None and not is_alone:
             require_backend(backend)
+        if info.first_gpu_at and settings.expected_gpus and layout.processes > 1:
+            summary = "the script names the first GPU, and each process has another"
+            journal.add(finding("script-names-first-gpu", summary, seen=info.first_gpu_at))
         return layout
     if not is_alone:
         raise _refusal(cluster, seen, fix)
@@ -153,6 +158,8 @@ def read_script(arguments: Sequence[str]) -> ScriptInfo:
         seen.add(path)
         nodes = list(ast.walk(_parse(path)))
         _note_backends(nodes, info)
+        if line := next(filter(None, map(_line_naming_first_gpu, nodes)), None):
+            info.first_gpu_at = info.first_gpu_at or f"{path.name}, line {line}"
         for folder, module in _imports(nodes, root, path):
             info.imports_keras |= "keras" in module
             waiting += _files(folder, module)
@@ -162,6 +169,17 @@ def read_script(arguments: Sequence[str]) -> ScriptInfo:
             else:
                 info.a_module_starts_peers = call
     return info
+
+
+def _line_naming_first_gpu(node: ast.AST) -> int | None:
+    if isinstance(node, ast.Constant) and node.value == "cuda:0":
+        return node.lineno
+    if isinstance(node, ast.Call):
+        given = [one.value if isinstance(one, ast.Constant) else one for one in node.args]
+        name = _name(node.func).rpartition(".")[2]
+        if (name, given) in (("cuda", [0]), ("set_device", [0]), ("to", [0]), ("device", [0]), ("device", ["cuda", 0])):
+            return node.lineno
+    return None
 
 
 def _parse(path: Path) -> ast.Module:

@@ -100,7 +100,7 @@ class Guard:
         code = frame.f_code
         if code.co_filename in _library_files and code.co_name not in ("__new__", "__init__"):
             return None
-        if self._is_interrupted:
+        if self._is_interrupted or _package_of(frame).startswith("namedtuple_"):
             return None
         if _package_of(frame) in LIBRARIES:
             if code.co_filename != "<string>":

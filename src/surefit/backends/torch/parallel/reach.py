@@ -58,7 +58,7 @@ _VALUES = (
 )
 _PLAIN_BASES = {
     *(object, tuple, frozenset, *CONTAINERS, collections.OrderedDict, collections.defaultdict, collections.Counter),
-    *(types.SimpleNamespace, argparse.Namespace, abc.ABC, typing.Generic),
+    *(types.SimpleNamespace, argparse.Namespace, abc.ABC, typing.Generic, *keras.Model.__mro__),
 }
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType)
 _MOST_BYTES = 16 << 20
