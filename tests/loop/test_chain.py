@@ -144,7 +144,7 @@ def test_the_order_of_the_features(tmp_path):
         names
         == {
             "jax": f"StrayTensorFlowOps SharedFiles JaxJobExit ConsistencyCheck {outer} StepFusion {inner} JaxFeature",
-            "tensorflow": f"{outer} StepFusion {inner} Sharing TensorFlowFeature",
+            "tensorflow": f"{outer} StepFusion Heartbeat Checkpoints FusedRnnLayers HostArrays Sharing TensorFlowFeature",
             "torch": f"StrayTensorFlowOps SharedFiles ConsistencyCheck {outer} {inner} TorchFeature",
         }[BACKEND]
     )

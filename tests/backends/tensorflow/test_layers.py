@@ -272,7 +272,8 @@ def test_float16_skips_the_steps_that_one_device_skips():
         model = keras.Sequential([keras.Input((8,)), layers.Dense(16, "relu", dtype="mixed_float16"), layers.Dense(1)])
         model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01)), "mse")
         history = model.fit(x, x.sum(1), 32, epochs=4, shuffle=False, verbose=0).history
-        assert 0 < (steps := int(model.optimizer.inner_optimizer.iterations)) < 8
+        steps = int(model.optimizer.inner_optimizer.iterations)
+        assert 0 < steps < 8
         return history, steps
 
     assert_exact(work, 2, ["layer-runs-whole"], tolerance=3e-3)
