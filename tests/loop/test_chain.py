@@ -138,14 +138,14 @@ def test_the_order_of_the_features(tmp_path):
     member = Member(BACKEND, 0, 2, 0, 0, 1, "127.0.0.1", 1, "attempt", 7, True, 2, 2)
     settings = Settings(member=None if BACKEND == "tensorflow" else member, checkpoint_dir=str(tmp_path))
     names = " ".join(type(one).__name__ for one in features(settings, BACKEND, Journal(None, [])))
-    outer = "OwnLoopWarning Usage Timings"
-    inner = "Heartbeat Checkpoints FusedRnnLayers Sharing"
+    first, outer = "StrayTensorFlowOps SharedFiles", "OwnLoopWarning Usage Timings"
+    inner = "Heartbeat Checkpoints FusedRnnLayers"
     assert (
         names
         == {
-            "jax": f"StrayTensorFlowOps SharedFiles JaxJobExit ConsistencyCheck {outer} StepFusion {inner} JaxFeature",
-            "tensorflow": f"{outer} StepFusion Heartbeat Checkpoints FusedRnnLayers HostArrays Sharing TensorFlowFeature",
-            "torch": f"StrayTensorFlowOps SharedFiles ConsistencyCheck {outer} {inner} TorchFeature",
+            "jax": f"{first} JaxJobExit ConsistencyCheck {outer} StepFusion {inner} Sharing JaxFeature",
+            "tensorflow": f"{outer} StepFusion {inner} HostArrays Sharing TensorFlowFeature",
+            "torch": f"{first} ConsistencyCheck {outer} {inner} Sharing TorchFeature",
         }[BACKEND]
     )
 

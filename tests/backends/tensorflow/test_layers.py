@@ -242,7 +242,7 @@ def test_a_layers_python_runs_as_often_as_on_one_device_and_sees_every_row():
 
         return train(ROW, lambda: layers.Lambda(tap, output_shape=ROW)), traced, sorted(seen, key=np.shape)
 
-    assert_exact(work, findings=["layer-runs-whole"])
+    assert_exact(work)
 
 
 def test_a_gradient_from_one_result_of_a_model_to_another():

@@ -1,5 +1,6 @@
 """Which layers are split among processes, and that each gives one device's outputs and weights either way."""
 
+import forked_job
 import keras
 import numpy as np
 import pytest
@@ -317,3 +318,19 @@ def test_a_shuffled_data_loader(workers):
         return history, model.predict(loader, verbose=0), model.get_weights()
 
     assert_exact(work, 2, tolerance=1e-4)
+
+
+def test_a_hook_that_one_process_adds_within_a_fit_sees_whole_batches():
+    def work():
+        model, seen = keras.Sequential([keras.Input(ROW), layers.Dense(3), layers.Dense(1)]), []
+
+        def add_hook(epoch, logs):
+            if epoch == 0 and forked_job.rank == 0:
+                model.layers[0].register_forward_hook(lambda _, given, result: seen.append(len(result)))
+
+        model.compile("sgd", "mse")
+        callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=add_hook)]
+        model.fit(normal(18, *ROW), normal(18, 1), 6, epochs=2, verbose=0, callbacks=callbacks)
+        return seen
+
+    assert results_in_job(2, work)[0] == [[6, 6, 6], []]

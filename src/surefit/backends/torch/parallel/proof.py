@@ -166,7 +166,7 @@ class _Proof:
         return ExpectedOp(small.signature)
 
 
-@dataclass
+@dataclass(eq=False)
 class Plan:
     """How one layer call is split: a tree of its layers, and this process's rows."""
 

@@ -7,6 +7,7 @@ makes are tried in turn.
 import collections
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -24,7 +25,9 @@ from surefit.backends.torch.parallel.trace import IN_FLOAT16
 from surefit.backends.torch.parallel.weights import Weights
 from surefit.compat import hooks, keras_common, keras_torch, torch_internals
 from surefit.compat.hooks import Function
+from surefit.compat.script_code import find_script_code
 from surefit.findings import describe_error, finding
+from surefit.loop.call import current_call
 from surefit.loop.rows import keep_share
 from surefit.protocol.journal import Journal
 
@@ -42,6 +45,10 @@ class Splitter(CallHandler):
         """The guard of the outermost split call that is running."""
         self._calls_put_off = collections.Counter[Any]()
         """How often each layer has run whole under a provisional plan."""
+        self._call: Callable[[], Any] = lambda: None
+        self._checked: set[Plan] = set()
+        """The plans that all processes have run within `_call`."""
+        self._has_scripts_code: bool | None = None
         self._plans: dict[Hashable, Plan] = {}
         self._weights: dict[Any, Weights] = {}
         self._deviations = collections.Counter[Any]()
@@ -100,10 +107,28 @@ class Splitter(CallHandler):
     def _split(self, plan: Plan, call: LayerCall) -> Any:
         guard = self._guard or Guard()
         run = Run(plan.window, self._weights[call.layer], guard, self._whole)
+        if self._is_settled(plan):
+            return run.gather(plan.root, run.compute(plan.root, call))
         with contextlib.nullcontext() if self._guard else self._guarded(guard, plan):
             plan.check_layers()
             pieces = run.compute(plan.root, call)
+        self._checked.add(plan)
         return run.gather(plan.root, pieces)
+
+    def _is_settled(self, plan: Plan) -> bool:
+        """Whether `plan` has run in this call of Keras's, and no callback or data set could have changed it since.
+
+        That saves a vote, which is much of a small step.
+        """
+        call = current_call()
+        if call is None or self._call() is not call:
+            self._call, self._checked, self._has_scripts_code = weakref.ref(call) if call else lambda: None, set(), None
+        if call is None or self._guard or plan not in self._checked:
+            return False
+        if self._has_scripts_code is None:
+            parts = call.model, call.arguments, call.callbacks
+            self._has_scripts_code = self._group.any(bool(find_script_code(*parts)))
+        return not (self._has_scripts_code or plan.root.runs_scripts_code)
 
     @contextlib.contextmanager
     def _guarded(self, guard: Guard, plan: Plan) -> Iterator[None]:
