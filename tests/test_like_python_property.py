@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import math
+import random
 import re
 import runpy
 import tempfile
@@ -11,7 +13,10 @@ from pathlib import Path
 import keras
 import pytest
 from drawn_scripts import draw_script
+from resuming import checkpoints_in
 from support import device_count, surefit_on
+
+from surefit.checkpoints.fit import Fit
 
 pytestmark = [pytest.mark.backends("jax", "tensorflow", "torch"), pytest.mark.gpu_too]
 
@@ -69,3 +74,59 @@ def test_a_drawn_script_does_what_it_does_under_python(seed, script, request, mo
         actual, findings = effects_under_surefit(path, devices)
         assert_same_but_for_rounding(actual, expected, 5e-2 if "mixed_" in source else 2e-4)
         assert not [found for found in findings if found["severity"] == "error" or found["code"] == "internal-error"]
+
+
+class KilledError(BaseException):
+    pass
+
+
+def results_of(script, folder):
+    """What the script prints after its fit, and its files."""
+    keras.utils.clear_session(free_memory=False)
+    printed = io.StringIO()
+    with contextlib.chdir(folder), warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(printed):
+        try:
+            runpy.run_path(str(script), run_name="__main__")
+        finally:
+            keras.config.set_dtype_policy("float32")
+    files = "".join(f"{path.name}:\n{path.read_text()}" for path in sorted(folder.iterdir()))
+    return printed.getvalue().partition("history")[2] + files
+
+
+def test_a_drawn_script_that_is_killed_and_edited_ends_as_under_python(seed, script, tmp_path, monkeypatch):
+    chance, source = random.Random(seed), draw_script(seed, BACKEND)
+    # What a layer appends as the model is built comes before the fit, so any second run of a script repeats it.
+    source = source.replace("log('layer.log', x.shape[1:])", "pass")
+    path, (alone, folder) = script(source), (tmp_path / name for name in ("alone", "killed"))
+    before_step, plan = Fit.before_step, {}
+
+    def mortal(fit, step):
+        """Takes one checkpoint, and dies some steps later."""
+        if (taken := plan["steps"]) == plan["checkpoint"]:
+            fit._last_taken = -math.inf
+        plan["steps"] += 1
+        before_step(fit, step)
+        if taken == plan["death"]:
+            raise KilledError
+
+    def attempt(checkpoint=None, death=None):
+        plan.update(steps=0, checkpoint=checkpoint, death=death)
+        with checkpoints_in(tmp_path / "run", chance.choice([1, 1, 3]) if BACKEND != "torch" else 1) as journal:
+            with contextlib.suppress(KilledError, SystemExit):
+                results = results_of(path, folder)
+                assert not [found for found in journal.findings if found.code == "resume-failed"]
+                return results
+        print("no result:", plan, [(found.code, found.evidence) for found in journal.findings])
+        return None
+
+    print(source)
+    alone.mkdir(), folder.mkdir()
+    monkeypatch.setattr(Fit, "before_step", mortal)
+    for _ in range(chance.randint(1, 2)):
+        attempt(checkpoint := chance.randint(1, 4), checkpoint + chance.randint(0, 3))
+    if seed % 4 == 3:  # the earlier experiment's files are the user's to remove
+        path.write_text(source.replace("Y = X[:, 0, :1] -", "Y = X[:, 0, :1] +"))
+        for file in folder.iterdir():
+            file.unlink()
+    actual = attempt() or attempt()  # a run may stop before it trains, and leave that to the next
+    assert_same_but_for_rounding(actual, results_of(path, alone), 5e-2 if "mixed_" in source else 2e-4)

@@ -2,17 +2,17 @@
 
 import collections
 import functools
+import os
 import random
+import shutil
 import threading
+import time
 
 import keras
 import numpy as np
 import pytest
 from resuming import (
-    SHUFFLE,
     Augmented,
-    Stop,
-    StoppedError,
     X,
     Y,
     assert_resumes,
@@ -21,6 +21,8 @@ from resuming import (
     plain_script,
     rerun,
     small_model,
+    steps_trained,
+    trains_anew,
     uninterrupted,
 )
 from support import KERAS, ON_JAX, assert_same
@@ -61,7 +63,7 @@ def test_arrays_resume_with_dropout_and_every_callbacks_state(tmp_path):
             keras.callbacks.CSVLogger(tmp_path / "log.csv"),
             stop,
         ]
-        history = model.fit(X, Y, 6, 9, verbose=0, callbacks=callbacks, validation_split=0.25, shuffle=SHUFFLE)
+        history = model.fit(X, Y, 6, 9, verbose=0, callbacks=callbacks, validation_split=0.25)
         assert early.stopped_epoch == 4
         log = np.loadtxt(tmp_path / "log.csv", delimiter=",", skiprows=1)
         states = [early.best, plateau.best, plateau.wait, best.best, losses, list(notes.recent), notes.epochs]
@@ -85,7 +87,7 @@ def test_a_py_dataset_resumes_with_its_shuffling_and_augmentation(tmp_path):
 def test_a_py_dataset_with_workers_resumes(tmp_path):
     def script(stop):
         model = small_model()
-        shuffle = KERAS >= (3, 16)  # an older one shuffles in a worker's thread, which a finding says
+        shuffle = KERAS >= (3, 16)  # an older one shuffles in a worker's thread, in a race with the script
         history = model.fit(Augmented(noise=0, workers=2), epochs=3, verbose=0, callbacks=[stop], shuffle=shuffle)
         return outcome(model, history)
 
@@ -99,38 +101,17 @@ def test_a_pass_that_spans_epochs_resumes_with_several_steps_a_call(tmp_path):
 
     def script(stop):
         model = small_model(steps_per_execution=2)
-        history = model.fit(X[:16], Y[:16], 2, 5, verbose=0, callbacks=[stop], steps_per_epoch=4, shuffle=SHUFFLE)
+        history = model.fit(X[:16], Y[:16], 2, 5, verbose=0, callbacks=[stop], steps_per_epoch=4)
         return outcome(model, history)
 
     assert_resumes(tmp_path, script, (0, 3, 1 if KERAS > (3, 10) else 0))  # 3.10 gives a call's first step
-
-
-@pytest.mark.backends("jax", "tensorflow", "torch")
-def test_a_stream_resumes_at_the_start_of_the_epoch_and_says_so(tmp_path):
-    def script(stop):
-        model, batches = small_model(), ((X[at % 3 :: 3][:7], Y[at % 3 :: 3][:7]) for at in range(99))
-        return outcome(model, model.fit(batches, epochs=3, steps_per_epoch=3, verbose=0, callbacks=[stop]))
-
-    assert_resumes(tmp_path, script, (0, 1, 1), warnings=["resume-stream-restarts"])
-
-
-@pytest.mark.backends("jax", "tensorflow", "torch")
-def test_a_stream_of_validation_data_is_named(tmp_path):
-    def script(stop):
-        model, draws = small_model(), np.random.default_rng(0)
-        batches = ((X[rows], Y[rows]) for rows in (draws.permutation(8)[:4] for _ in range(99)))
-        options = {"validation_data": batches, "validation_steps": 1, "shuffle": SHUFFLE}
-        return outcome(model, model.fit(X, Y, verbose=0, **options))
-
-    assert_same(rerun(tmp_path, script), (uninterrupted(script), {}))
-    assert rerun(tmp_path, script)[1]["resume-stream-restarts"] == "the validation data is a generator"
 
 
 def several_fits(stop, log):
     model, results = small_model(optimizer=keras.optimizers.SGD(0.05, momentum=0.9)), []
     for current in (model, small_model(), model):
         callbacks = [stop, keras.callbacks.CSVLogger(log, append=True)]
-        history = current.fit(X[:16] + np.random.rand(), Y[:16], 8, 2, verbose=0, callbacks=callbacks, shuffle=SHUFFLE)
+        history = current.fit(X[:16] + np.random.rand(), Y[:16], 8, 2, verbose=0, callbacks=callbacks)
         results.append(outcome(current, history))
     return [results, np.loadtxt(log, delimiter=",", skiprows=1, usecols=[0, 1])]
 
@@ -145,24 +126,9 @@ def test_finished_fits_give_their_results_without_training(tmp_path, monkeypatch
 
     interrupt(tmp_path / "run", script, (2, 0, 0))
     assert_same(rerun(tmp_path / "run", script), (expected, {}))
-    assert [path.name[:8] for path in sorted(tmp_path.glob("run/*"))] == ["fit-0001", "fit-0002", *["fit-0003"] * 2]
-    monkeypatch.setattr(Stop, "on_train_batch_begin", lambda *_, **__: pytest.fail("it trained"))
+    assert sorted("result" in path.name for path in tmp_path.glob("run/*")) == [False, True, True, True]
     assert_same(rerun(tmp_path / "run", script), (expected, {}))
-
-
-@pytest.mark.usefixtures("closed_logs")
-def test_an_appending_log_gets_no_row_twice_when_no_checkpoint_was_due(tmp_path):
-    class Crash(keras.callbacks.Callback):
-        def on_epoch_end(self, epoch, logs=None):
-            raise StoppedError
-
-    def script(stop):
-        log = keras.callbacks.CSVLogger(tmp_path / "log.csv", append=True)
-        small_model().fit(X, Y, epochs=2, verbose=0, callbacks=[log, *[Crash()] * bool(stop.after)], shuffle=SHUFFLE)
-
-    interrupt(tmp_path / "run", script, "by a crash")
-    rerun(tmp_path / "run", script)
-    assert [line.split(",")[0] for line in (tmp_path / "log.csv").read_text().split()] == ["epoch", "0", "1"]
+    assert steps_trained() == 0
 
 
 @pytest.mark.usefixtures("closed_logs")
@@ -172,34 +138,12 @@ def test_the_script_finds_each_folds_files_although_a_later_fold_wrote_over_them
         for fold in range(2):
             keeper = keras.callbacks.ModelCheckpoint(best, "loss", save_best_only=True, save_weights_only=True)
             model, callbacks = small_model(), [keeper, keras.callbacks.CSVLogger(log), stop]
-            model.fit(X[fold::2], Y[fold::2], 6, 2, verbose=0, callbacks=callbacks, shuffle=SHUFFLE)
+            model.fit(X[fold::2], Y[fold::2], 6, 2, verbose=0, callbacks=callbacks)
             model.load_weights(best)
             results.append([model.get_weights(), np.loadtxt(log, delimiter=",", skiprows=1, usecols=[0, 1])])
         return results
 
     assert_resumes(tmp_path / "run", script, (1, 1, 0))
-
-
-def test_numbered_model_files_that_have_changed_are_named(tmp_path):
-    def script(stop):
-        keeper = keras.callbacks.ModelCheckpoint(tmp_path / "{epoch:02}.weights.h5", save_weights_only=True)
-        small_model().fit(X, Y, verbose=0, callbacks=[keeper])
-
-    rerun(tmp_path / "run", script)
-    assert rerun(tmp_path / "run", script)[1] == {}
-    (tmp_path / "01.weights.h5").write_text("a later fit's")
-    assert "{epoch:02}.weights.h5" in rerun(tmp_path / "run", script)[1]["resume-state-not-restored"]
-
-
-@pytest.mark.usefixtures("closed_logs")
-def test_a_finished_fit_leaves_the_rows_that_others_have_appended(tmp_path):
-    def script(stop):
-        small_model().fit(X, Y, verbose=0, callbacks=[keras.callbacks.CSVLogger(log, append=True)])
-
-    log = tmp_path / "log.csv"
-    rerun(tmp_path / "run", script)
-    log.write_bytes(rows := log.read_bytes() + b"another run's")
-    assert (rerun(tmp_path / "run", script)[1], log.read_bytes()) == ({}, rows)
 
 
 def test_state_behind_methods_and_partials_is_restored_under_the_scripts_own_names(tmp_path):
@@ -219,7 +163,7 @@ def test_state_behind_methods_and_partials_is_restored_under_the_scripts_own_nam
         model, rates, total = small_model(), [], np.zeros(1)
         adder = keras.callbacks.LambdaCallback(on_epoch_end=functools.partial(add_up, total))
         callbacks = [keras.callbacks.LearningRateScheduler(Decay(rates).next), adder, stop]
-        return outcome(model, model.fit(X, Y, 11, 3, verbose=0, callbacks=callbacks, shuffle=SHUFFLE)), rates, total
+        return outcome(model, model.fit(X, Y, 11, 3, verbose=0, callbacks=callbacks)), rates, total
 
     assert_resumes(tmp_path, script, (0, 1, 0))
 
@@ -230,21 +174,16 @@ class Anneal(keras.callbacks.Callback):
 
 
 @pytest.mark.backends("jax", "tensorflow")
-def test_an_attribute_that_the_compiled_step_took_as_a_constant_is_named(tmp_path):
-    class Weigh(keras.callbacks.Callback):
-        def __init__(self):
-            super().__init__()
-            self.weight = keras.Variable(1.0)
-
-        def on_epoch_end(self, epoch, logs=None):
-            self.weight.assign(2.0)
-
+def test_a_constant_of_the_compiled_step_that_has_changed_is_named_at_once_and_the_fit_trains_anew(tmp_path):
     def script(stop):
-        small_model(keras.layers.Rescaling(1.0)).fit(X, Y, 11, 2, verbose=0, callbacks=[Anneal(), Weigh(), stop])
+        model = small_model(keras.layers.Rescaling(1.0))
+        return outcome(model, model.fit(X, Y, 11, 2, verbose=0, callbacks=[Anneal(), stop]))
 
-    interrupt(tmp_path, script, (0, 1, 0))
-    named = "the fit changed Rescaling.scale" + ", Weigh.weight" * ON_JAX
-    assert rerun(tmp_path, script)[1]["resume-step-differs"] == named
+    lost = "`scale` of layer 1 as the step first traced it"
+    assert interrupt(tmp_path, script, (0, 1, 0))["resume-state-not-restored"] == lost
+    shutil.copytree(tmp_path, copy := tmp_path.with_name("anyway"))
+    assert lost in trains_anew(tmp_path, script)
+    assert (rerun(copy, script, resumes_anyway=True)[1], steps_trained()) == ({"resume-state-not-restored": lost}, 1)
 
 
 @pytest.mark.backends("jax", "torch")
@@ -265,23 +204,20 @@ def test_an_eager_fit_resumes_with_its_layers_attributes_and_its_losss_variables
         model = keras.Sequential([keras.layers.Rescaling(1.0), keras.layers.Dense(1)])
         model.compile("sgd", Weighted(), run_eagerly=True)
         callbacks = [Anneal(), Weigh(), stop]
-        return outcome(model, model.fit(X, Y, 11, 2, verbose=0, callbacks=callbacks, shuffle=SHUFFLE))
+        return outcome(model, model.fit(X, Y, 11, 2, verbose=0, callbacks=callbacks))
 
     assert_resumes(tmp_path, script, (0, 1, 0))
 
 
-def test_a_long_loop_of_fits_keeps_within_its_room_and_says_what_that_cost(tmp_path, monkeypatch):
+def test_the_folder_keeps_within_its_bound_and_what_it_dropped_trains_again(tmp_path, monkeypatch):
     def script(stop):
         model = small_model()
-        return [outcome(model, model.fit(X, Y, verbose=0)) for _ in range(3)]
+        return [outcome(model, model.fit(X, Y, verbose=0, callbacks=[stop])) for _ in range(4)]
 
-    monkeypatch.setattr(store, "SUPERSEDED_BYTES", 1)
-    expected, found = rerun(tmp_path, script)
-    assert set(found) == {"checkpoint-weights-dropped"}
-    actual, found = rerun(tmp_path, script)
-    assert set(found) == {"checkpoint-weights-dropped"}
-    assert_same([actual[0][1:], actual[2]], [expected[0][1:], expected[2]])
-    assert not np.allclose(actual[0][0][0], expected[0][0][0])
+    monkeypatch.setattr(store, "MOST_FILES", 2)
+    expected, _ = rerun(tmp_path, script)
+    assert len(list(tmp_path.iterdir())) == 2
+    assert_same(rerun(tmp_path, script)[0], expected)
 
 
 @pytest.mark.backends("jax", "tensorflow")
@@ -291,39 +227,86 @@ def test_a_run_resumes_on_another_number_of_devices_and_without_data_parallelism
     assert_same(rerun(tmp_path, plain_script, devices=2), (uninterrupted(plain_script), {}))
 
 
-def test_state_that_no_checkpoint_can_hold_is_named(tmp_path):
-    class Odd(keras.callbacks.Callback):
-        shared = collections.Counter()  # noqa: RUF012
-
-        def on_epoch_end(self, epoch, logs=None):
-            self.shared[epoch] += 1
-
-        def __init__(self):
-            super().__init__()
-            self.ticks = iter(range(99))
-            self.lock = threading.Lock()
-
-    class Unseeded(Augmented):
-        def __getitem__(self, index):
-            return self.x[:5] + np.random.default_rng().random(), self.y[:5]
-
+@pytest.mark.backends("jax", "tensorflow", "torch")
+@pytest.mark.parametrize("stops", [[(0, 1, 0)], []], ids=["interrupted", "finished"])
+def test_what_callbacks_did_to_the_script_comes_back(tmp_path, stops):
     def script(stop):
-        seen = []
+        class Best:
+            pass
+
+        class Counting(keras.callbacks.Callback):
+            shared = collections.Counter()  # noqa: RUF012
+
+            def __init__(self):
+                super().__init__()
+                self.lock, self.started = threading.Lock(), time.time()
+
+            def on_epoch_end(self, epoch, logs=None):
+                self.shared[epoch] += 1
+                self.best = Best()
+                self.best.loss = logs["loss"]
 
         def helper(epoch, earlier=[]):  # noqa: B006
+            nonlocal total
+            total += epoch
             seen.append(epoch)
             earlier.append(epoch)
+            return len(earlier)
 
+        seen, total, counting = [], 0, Counting()
         note = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: helper(epoch))
-        small_model().fit(Unseeded(), epochs=2, verbose=0, callbacks=[stop, Odd(), note])
+        small_model().fit(X, Y, 11, 3, verbose=0, callbacks=[stop, counting, note])
+        return seen, total, dict(Counting.shared), counting.best.loss, helper(0)
 
-    interrupt(tmp_path, script, (0, 1, 0))
-    assert rerun(tmp_path, script)[1] == {
-        "resume-state-not-restored": (
-            "the variable `Odd.shared`, the variable `helper.earlier`, the variable `seen`, Odd.ticks"
-        ),
-        "resume-batches-differ": "the PyDataset's first batch, read again, isn't what it was",
-    }
+    if not stops:
+        rerun(tmp_path, script)
+    assert_resumes(tmp_path, script, *stops)
+
+
+def test_an_iterator_that_a_callback_advances_makes_the_fit_train_anew(tmp_path):
+    def script(stop):
+        model, rates = small_model(), iter([0.1, 0.05, 0.01])
+        schedule = keras.callbacks.LearningRateScheduler(lambda epoch: next(rates))
+        return outcome(model, model.fit(X, Y, 11, 3, verbose=0, callbacks=[stop, schedule]))
+
+    assert "`rates`" in interrupt(tmp_path, script, (0, 1, 0))["resume-state-not-restored"]
+    assert "`rates`" in trains_anew(tmp_path, script)
+
+
+@pytest.mark.backends("jax", "tensorflow", "torch")
+def test_more_epochs_go_on_from_the_end(tmp_path):
+    def script(epochs, *others):
+        def run(stop):
+            model, decay = small_model(), keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+            return outcome(model, model.fit(X, Y, 11, epochs, verbose=0, callbacks=[stop, decay, *others]))
+
+        return run
+
+    rerun(tmp_path, script(2))
+    assert_same(rerun(tmp_path, script(3)), (uninterrupted(script(3)), {}))
+    rerun(tmp_path, script(4))
+    assert steps_trained() == 2
+    assert trains_anew(tmp_path, script(1)) == "epochs was 4, and is 1"
+
+
+def test_a_trackers_callback_hears_of_the_earlier_epochs_and_is_not_read(tmp_path):
+    class Unreadable:
+        def __getattribute__(self, name):
+            raise RuntimeError
+
+    def script(stop):
+        class Tracker(keras.callbacks.Callback):
+            __module__ = "mlflow.keras"
+
+            def on_epoch_end(self, epoch, logs=None):
+                self.logged.append((epoch, logs["loss"]))
+
+        tracker = Tracker()
+        tracker.logged, tracker.run = [], (Unreadable(), os.urandom(8))
+        small_model().fit(X, Y, 11, 3, verbose=0, callbacks=[stop, tracker])
+        return tracker.logged
+
+    assert_resumes(tmp_path, script, (0, 2, 0))
 
 
 @pytest.mark.skipif(not ON_JAX, reason="TensorFlow always reads ahead")

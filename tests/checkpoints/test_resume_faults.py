@@ -5,9 +5,9 @@ import importlib
 import json
 import os
 import random
-import runpy
 import shutil
 import signal
+import sys
 import zipfile
 
 import keras
@@ -23,14 +23,15 @@ from resuming import (
     contents,
     interrupt,
     plain_script,
-    refusal,
     rerun,
     small_model,
+    steps_trained,
+    trains_anew,
     uninterrupted,
 )
-from support import ROOT, assert_same, run
+from support import ROOT, assert_same, capture, run
 
-from surefit.checkpoints import archive, termination
+from surefit.checkpoints import archive, resuming, termination
 from surefit.findings import RefusalError
 from surefit.protocol import checkpoints
 from surefit.state import values
@@ -54,8 +55,9 @@ def test_a_stored_checkpoint_of_format_1_resumes_and_other_files_stay(folder, ex
     before = checkpoints.progress(folder)
     with checkpoints_in(folder) as journal:
         assert_same(plain_script(Stop()), expected)
-    assert [found.summary for found in journal.findings] == ["fit 1 goes on in epoch 2, after 1 step"]
-    assert contents(folder).keys() - others.keys() == {"fit-0001-00000002.surefit", "fit-0001-00000003.surefit"}
+    assert [found.code for found in journal.findings] == ["resumed-from-checkpoint", "checkpoint-partly-checked"]
+    assert (journal.findings[0].summary, steps_trained()) == ("fit 1 goes on in epoch 2, after 1 step", 5)
+    assert [name[-15:] for name in contents(folder).keys() - others.keys()] == ["-result.surefit"]
     assert others.items() <= contents(folder).items()
     assert checkpoints.progress(folder) != before
 
@@ -65,9 +67,8 @@ def test_a_torn_checkpoint_falls_back_to_the_one_before(folder, expected):
     newest.write_bytes(newest.read_bytes()[:-100])
     with checkpoints_in(folder) as journal:
         assert_same(plain_script(Stop()), expected)
-    corrupt, resumed = journal.findings
+    corrupt, resumed, _ = journal.findings
     assert (corrupt.code, resumed.summary) == ("checkpoint-corrupt", "fit 1 goes on in epoch 1, after 2 steps")
-    assert sorted(contents(folder)) == ["fit-0001-00000001.surefit", "fit-0001-00000003.surefit"]
 
 
 def test_no_flipped_bit_changes_what_is_read(folder):
@@ -101,27 +102,34 @@ def test_no_flipped_bit_changes_what_is_read(folder):
         (lambda: {"epochs": 4}, "epochs was 3, and is 4"),
     ],
 )
-def test_a_checkpoint_of_another_fit_is_refused_by_name(folder, change, named):
-    assert named in refusal(folder, lambda stop: plain_script(stop, **change()))
-
-
-def test_another_model_is_refused_before_a_callback_empties_its_file(folder):
-    def script(stop):
-        small_model(keras.layers.ReLU()).fit(X, Y, 8, 3, callbacks=[keras.callbacks.CSVLogger(folder / "log.csv")])
-
-    (folder / "log.csv").write_text("rows")
-    assert "model: layer 1 was Dense, and is ReLU" in refusal(folder, script)
-
-
-def test_a_py_dataset_of_other_rows_is_refused_although_it_shuffles_them(tmp_path):
-    rerun(tmp_path, lambda stop: small_model().fit(Augmented(), verbose=0))
-    assert "the PyDataset's x, in any order," in refusal(tmp_path, lambda stop: small_model().fit(Augmented(X + 1)))
+def test_a_checkpoint_of_another_fit_in_format_1_is_kept_and_the_change_is_named(folder, change, named):
+    before = contents(folder)
+    assert named in trains_anew(folder, lambda stop: plain_script(stop, **change()))
+    assert before.items() <= contents(folder).items()
 
 
 def test_a_later_format_is_refused(folder):
     with zipfile.ZipFile(folder / "fit-0001-00000003.surefit", "w") as later:
-        later.writestr("manifest.json", '{"format": 2}')
-    assert "it has format 2" in refusal(folder, plain_script)
+        later.writestr("manifest.json", '{"format": 3}')
+    before = contents(folder)
+    with checkpoints_in(folder) as journal, pytest.raises(SystemExit, match="2"):
+        plain_script(Stop())
+    (found,) = journal.findings
+    assert (found.code, "it has format 3" in found.evidence, contents(folder)) == ("checkpoint-mismatch", True, before)
+
+
+def test_a_stored_checkpoint_of_format_2_opens_whole():
+    """One of `plain_script`, after step (0, 1, 0). Never regenerate it."""
+    (path,) = (ROOT / "tests/stored/checkpoints-2").iterdir()
+    saved = archive.read(path)
+    assert (checkpoints.Entry.parse(path.name).name, saved["format"], saved["epoch"], saved["step"]) == (
+        path.name,
+        2,
+        1,
+        1,
+    )
+    assert [item["value"].shape for item in saved["variables"]["model"]] == [(3, 1), (1,)]
+    assert values.Decoder().decode(saved["script"]["History 1"]["epoch"]) == [0]
 
 
 def test_a_full_disk_warns_once_and_training_goes_on(folder, expected, monkeypatch):
@@ -132,27 +140,34 @@ def test_a_full_disk_warns_once_and_training_goes_on(folder, expected, monkeypat
     monkeypatch.setattr(os, "fsync", fsync)
     with checkpoints_in(folder, every=0) as journal:
         assert_same(plain_script(Stop()), expected)
-    assert [found.code for found in journal.findings] == ["resumed-from-checkpoint", "checkpoint-not-written"]
+    assert [found.code for found in journal.findings][2:] == ["checkpoint-not-written"]
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize(
-    "part",
-    [
-        "callback_state.CallbackState",
-        "callback_state.CallbackState.note_changes",
-        "variables.difference",
-        "variables.restore",
-        "position.Position.restore",
-    ],
-)
-def test_a_fault_in_resuming_costs_neither_the_run_nor_its_checkpoints(folder, monkeypatch, part):
+@pytest.mark.parametrize("part", ["script_state.ScriptState.before_callbacks", "lookup.choose"])
+def test_a_fault_before_anything_is_restored_costs_neither_the_run_nor_its_checkpoints(
+    folder, expected, monkeypatch, part
+):
     before = contents(folder)
     monkeypatch.setattr(f"surefit.checkpoints.{part}", lambda *_: 1 / 0)
-    (_, _, epochs, *_), found = rerun(folder, plain_script, every=0)
-    assert epochs[-1] == 2
-    assert "ZeroDivisionError" in found["resume-failed"]
-    assert contents(folder) == before
+    actual, found = rerun(folder, plain_script, every=0)
+    assert_same(actual, expected)
+    assert ("ZeroDivisionError" in found["resume-failed"], contents(folder)) == (True, before)
+
+
+@pytest.mark.parametrize("part", ["variables.restore", "position.Position.restore"])
+def test_a_fault_in_restoring_stops_the_run_and_the_next_trains_anew(folder, expected, monkeypatch, part):
+    before = sorted(contents(folder).values())
+    with monkeypatch.context() as patch, checkpoints_in(folder) as journal:
+        patch.setattr(f"surefit.checkpoints.{part}", lambda *_: 1 / 0)
+        with pytest.raises(SystemExit, match="2"):
+            plain_script(Stop())
+    assert (journal.findings[-1].code, steps_trained(), sorted(contents(folder).values())) == (
+        "resume-failed",
+        0,
+        before,
+    )
+    assert_same(rerun(folder, plain_script)[0], expected)
 
 
 def test_an_error_from_data_that_is_read_again_is_the_scripts(tmp_path, monkeypatch):
@@ -160,7 +175,10 @@ def test_an_error_from_data_that_is_read_again_is_the_scripts(tmp_path, monkeypa
         small_model().fit(Augmented(), verbose=0, callbacks=[stop])
 
     interrupt(tmp_path, script, (0, 0, 1))
-    monkeypatch.setattr(Stop, "on_epoch_begin", lambda *_: monkeypatch.delattr(np.random, "rand"))
+    original = resuming.Resumption.finish
+    monkeypatch.setattr(
+        resuming.Resumption, "finish", lambda own: monkeypatch.delattr(np.random, "rand") or original(own)
+    )
     with pytest.raises(AttributeError, match="rand"):
         rerun(tmp_path, script)
 
@@ -183,6 +201,13 @@ def test_a_folder_serves_one_run_at_a_time(tmp_path):
         checkpoints.claim(tmp_path / "new/surefit.lock").__enter__()
 
 
+def test_a_folder_that_others_can_write_to_is_not_resumed_from(folder):
+    folder.chmod(0o777)
+    with pytest.raises(RefusalError, match="other users can write"):
+        checkpoints.claim(folder).__enter__()
+    assert folder.stat().st_mode & 0o777 == 0o777
+
+
 def test_checkpoints_and_a_folder_of_their_own_are_the_owners_alone(tmp_path, folder):
     def modes(place):
         return place.stat().st_mode & 0o777, {path.stat().st_mode & 0o777 for path in place.glob("*surefit*")}
@@ -200,62 +225,52 @@ def test_checkpoints_and_a_folder_of_their_own_are_the_owners_alone(tmp_path, fo
 
 DYING = """
     import os, random, signal, sys, threading, time
-    if __name__ == "__main__":
-        sys.modules["tensorflow"] = None
+    sys.modules["tensorflow"] = None
     import keras, numpy as np
 
-    def train(*callbacks):
-        x = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")
-        model = keras.Sequential([keras.layers.Dropout(0.3), keras.layers.Dense(1)])
-        model.compile(keras.optimizers.SGD(0.01, momentum=0.9), "mse")
-        history = model.fit(x, x[:, :1], 4, 40, verbose=0, callbacks=list(callbacks))
-        return model.get_weights(), history.history
-
     class Die(keras.callbacks.Callback):
-        def on_train_begin(self, logs=None):
-            self.set_params({**self.params, "steps_left": random.Random(sys.argv[1]).randrange(10, 40)})
-
         def on_train_batch_end(self, batch, logs=None):
-            self.params["steps_left"] -= 1
-            if self.params["steps_left"] <= 0:
+            os.environ["STEPS_LEFT"] = str(left := int(os.environ["STEPS_LEFT"]) - 1)
+            if left <= 0:
                 time.sleep(0.05)  # however slow the disk, the fit doesn't finish first
-            if self.params["steps_left"] == 0:
-                DEATHS[sys.argv[1]]()
+            if left == 0:
+                DEATHS[os.environ["DEATH"]]()
 
     def kill():
         os.kill(os.getpid(), signal.SIGKILL)
 
     def kill_in_a_write():
-        os.fsync = lambda descriptor: kill()
+        setattr(os, "fsync", lambda descriptor: kill())
 
     DEATHS = {
-        "at-random": lambda: threading.Timer(random.Random(0).random() / 10, kill).start(),
+        "at-random": lambda: threading.Timer(0.08, kill).start(),
         "in-a-write": kill_in_a_write,
         "terminated": lambda: os.kill(os.getpid(), signal.SIGTERM),
     }
-    if __name__ == "__main__":
-        keras.utils.set_random_seed(0)
-        train(Die())
+    keras.utils.set_random_seed(0)
+    x = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")
+    model = keras.Sequential([keras.layers.Dropout(0.3), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.01, momentum=0.9), "mse")
+    history = model.fit(x, x[:, :1], 4, 40, verbose=0, callbacks=[Die(), keras.callbacks.CSVLogger("log.csv", append=True)])
+    print(model.get_weights(), history.history, open("log.csv").read())
+    os.rename("log.csv", "done.csv")
 """
 
 
 def test_a_run_that_is_terminated_and_killed_ends_as_an_uninterrupted_one(tmp_path, script):
     path, folder = script(DYING), tmp_path / "run"
 
-    def die(how, every):
-        result = run("--off", "doctor", "--checkpoint-dir", folder, "--checkpoint-every", every, path, how)
-        return result.returncode - 128
+    def die(how, steps, every):
+        options = "--off", "doctor", "--checkpoint-dir", folder, "--checkpoint-every", every
+        return run(*options, path, env={"DEATH": how, "STEPS_LEFT": steps}, cwd=tmp_path)
 
-    assert die("terminated", 600) == signal.SIGTERM
+    expected = capture([sys.executable, path], {"STEPS_LEFT": 999}, cwd=tmp_path).stdout
+    assert die("terminated", 21, 600).returncode == 128 + signal.SIGTERM
     assert checkpoints.progress(folder) == 1
-    assert die("at-random", 0) == signal.SIGKILL
-    assert die("in-a-write", 0) == signal.SIGKILL
+    assert die("at-random", 13, 0).returncode == die("in-a-write", 30, 0).returncode == 128 + signal.SIGKILL
     assert (folder / "surefit.partial").exists()
-    train = runpy.run_path(path)["train"]
-    with checkpoints_in(folder) as journal:
-        actual = train()
-    assert [found.code for found in journal.findings] == ["resumed-from-checkpoint"]
-    assert_same(actual, uninterrupted(lambda stop: train()))
+    last = die("never", 999, 600)
+    assert (last.stdout, last.report.codes) == (expected, ["resumed-from-checkpoint", "steps-not-fused"])
     assert not (folder / "surefit.partial").exists()
 
 

@@ -8,6 +8,7 @@ from support import ROOT
 from threaded_job import MemoryStore, in_each, members
 
 from surefit.checkpoints import distributed, last_step
+from surefit.checkpoints.lookup import Choice
 from surefit.checkpoints.store import CheckpointStore
 from surefit.checkpoints.termination import Termination
 from surefit.protocol.journal import Journal
@@ -34,13 +35,23 @@ def checkpointers(key_values, *folders):
     return found, journals
 
 
+def newest(own, number):
+    """What all agree on, if rank 0 takes the newest whole checkpoint of that fit."""
+
+    def choose():
+        read = ((entry, own._store.read(entry)) for entry in own._store.of_format_1(number))
+        return next((Choice(entry, content) for entry, content in read if content), Choice())
+
+    return own.agree_on(number, choose, dict)
+
+
 def test_all_take_the_checkpoint_that_rank_0_finds_whole(key_values, folder):
     (folder / "fit-0001-00000002.surefit").write_bytes(b"torn")
     job, journals = checkpointers(key_values, folder, folder, folder)
-    found = in_each(job, lambda own: own.newest(1))
-    assert [(name, saved["step"]) for name, saved in found] == [("fit-0001-00000001.surefit", 2)] * 3
+    found = in_each(job, lambda own: newest(own, 1))
+    assert [(choice.entry.name, choice.content["step"]) for choice in found] == [("fit-0001-00000001.surefit", 2)] * 3
     assert [len(journal.findings) for journal in journals] == [1, 0, 0]
-    assert in_each(job, lambda own: own.newest(2)) == [None] * 3
+    assert in_each(job, lambda own: newest(own, 2).entry) == [None] * 3
     assert (key_values, len(list(folder.iterdir()))) == ({}, 2)
 
 
@@ -48,7 +59,7 @@ def test_all_take_the_checkpoint_that_rank_0_finds_whole(key_values, folder):
 def test_a_folder_that_is_not_shared_stops_all_by_name(key_values, folder, monkeypatch, fit):
     monkeypatch.setattr(distributed, "SECONDS_TO_APPEAR", 0)
     job, journals = checkpointers(key_values, folder, folder, shutil.copytree(folder, folder.with_name("copy")))
-    assert [repr(ending) for ending in in_each(job, lambda own: own.newest(fit))] == ["SystemExit(2)"] * 3
+    assert [repr(ending) for ending in in_each(job, lambda own: newest(own, fit))] == ["SystemExit(2)"] * 3
     for (found,) in (journal.findings for journal in journals):
         assert found.code == "checkpoint-dir-not-shared"
         assert found.evidence.startswith("rank 2, on node 2: FileNotFoundError")

@@ -10,7 +10,7 @@ from functools import partial
 import keras
 import numpy as np
 import pytest
-from resuming import SHUFFLE, StoppedError, checkpoints_in, outcome, rerun
+from resuming import StoppedError, checkpoints_in, outcome, rerun
 from support import KERAS, ON_JAX, assert_same, gpu_count, normal, surefit_on
 
 from surefit.loop.batch_callbacks import batch_callbacks
@@ -279,7 +279,7 @@ class Noisy(keras.utils.PyDataset):
 def test_a_fused_fit_resumes_inside_an_epoch(tmp_path, calls, monkeypatch, data):
     def script(stop):
         model = model_of(keras.layers.Dropout(0.3))
-        return outcome(model, model.fit(*data(), epochs=3, verbose=0, shuffle=SHUFFLE))
+        return outcome(model, model.fit(*data(), epochs=3, verbose=0))
 
     def took_and_stop(epoch, steps):
         took(epoch, steps)

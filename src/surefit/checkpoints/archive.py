@@ -1,6 +1,5 @@
 """One checkpoint file: a zip of a JSON manifest and the raw bytes of its arrays. The zip's CRCs are the checksums."""
 
-import hashlib
 import json
 import os
 import zipfile
@@ -9,11 +8,12 @@ from typing import Any
 
 import ml_dtypes  # noqa: F401  # it teaches NumPy the names of bfloat16 and the 8-bit floats
 import numpy as np
+import xxhash
 
 from surefit.protocol.checkpoints import private
 from surefit.state.values import Tree
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST = "manifest.json"
 _ARRAY = "$array"
 
@@ -46,14 +46,19 @@ def _fill(archive: zipfile.ZipFile, content: Tree) -> None:
 
     def add_array(array: Any) -> Tree:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        name = hashlib.sha256(data).hexdigest()  # so that equal arrays, such as the best weights, are stored once
+        name = xxhash.xxh3_128_hexdigest(data)  # so that equal arrays, such as the best weights, are stored once
         if name not in written:
             written.add(name)
             with archive.open(name, "w", force_zip64=True) as member:
                 member.write(data)
         return {_ARRAY: name, "dtype": str(array.dtype), "shape": array.shape}
 
-    archive.writestr(_MANIFEST, json.dumps({"format": FORMAT, **content}, default=add_array))
+    archive.writestr(_MANIFEST, json.dumps({**content, "format": FORMAT}, default=add_array))
+
+
+def read_manifest(path: Path) -> Tree:
+    with zipfile.ZipFile(path) as archive:
+        return dict(json.loads(archive.read(_MANIFEST)))
 
 
 def read(path: Path) -> Tree:
@@ -65,7 +70,7 @@ def read(path: Path) -> Tree:
             return np.frombuffer(archive.read(fields[_ARRAY]), np.dtype(fields["dtype"])).reshape(fields["shape"])
 
         manifest = archive.read(_MANIFEST)
-        if (found := json.loads(manifest)["format"]) != FORMAT:
-            raise OtherFormatError(f"it has format {found}, and this Surefit reads format {FORMAT}")
+        if (found := json.loads(manifest)["format"]) not in (1, FORMAT):
+            raise OtherFormatError(f"it has format {found}, and this Surefit reads formats up to {FORMAT}")
         content: Tree = json.loads(manifest, object_hook=load_array)
     return content

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from surefit.checkpoints import archive
+from surefit.checkpoints.lookup import Choice
 from surefit.checkpoints.store import CheckpointStore
 from surefit.distributed.barriers import gather_and_decide
 from surefit.distributed.store import KeyValueStore
 from surefit.findings import describe_error, finding
+from surefit.protocol.checkpoints import Entry
 from surefit.protocol.job import Member
 from surefit.protocol.journal import Journal
 from surefit.state.values import Tree
@@ -34,29 +36,31 @@ class DistributedCheckpoints:
     def gather_and_decide(self, key: str, note: Any = None, decide: Callable[[list[Any]], Any] = list) -> Any:
         return gather_and_decide(self.key_values(), self.member, f"resume/{key}", note, decide)
 
-    def newest(self, fit: int) -> tuple[str, Tree] | None:
-        """As `CheckpointStore.newest`, and the same in all processes."""
+    def agree_on(self, fit: int, choose: Callable[[], Choice], migrate: Callable[[Tree], Tree]) -> Choice:
+        """What `choose` gives in rank 0, in all processes."""
         if not self._has_probed:
             self._has_probed = True
             self._probe()
-        found, choice = None, {}
+        found, note = Choice(), {}
         if self.member.leads:
             try:
-                found = self._store.newest(fit)
-                choice = {"name": found and found[0]}
+                found = choose()
+                note = {"name": found.entry and found.entry.name}
             except archive.OtherFormatError as error:
-                choice = {"other_format": str(error)}
+                note = {"other_format": str(error)}
             except Exception as error:
-                choice = {"failure": describe_error(error)}
-        choice = self.gather_and_decide(f"{fit}/choice", choice, lambda notes: notes[0])
-        if "other_format" in choice:
-            raise archive.OtherFormatError(choice["other_format"])
-        if "failure" in choice:
-            self.stop(fit, choice["failure"])
-        if choice["name"] is None:
-            return None
-        content = self._read_in_all(f"{fit}/read", choice["name"], archive.read)
-        return found or (choice["name"], content)
+                note = {"failure": describe_error(error)}
+        note = self.gather_and_decide(f"{fit}/choice", note, lambda notes: notes[0])
+        if "other_format" in note:
+            raise archive.OtherFormatError(note["other_format"])
+        if "failure" in note:
+            self.stop(fit, str(note["failure"]))
+        if (name := note["name"]) is None:
+            return found
+        content = self._read_in_all(f"{fit}/read", name, archive.read)
+        if self.member.leads:
+            return found
+        return Choice(Entry.parse(name), migrate(content) if content["format"] == 1 else content)
 
     def stop(self, fit: int, seen: str) -> NoReturn:
         """Alone, a process would train on. Here that would leave the processes with different states."""

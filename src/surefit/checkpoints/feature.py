@@ -3,16 +3,19 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+import keras
 
 from surefit.checkpoints.distributed import DistributedCheckpoints
 from surefit.checkpoints.fit import Fit
 from surefit.checkpoints.last_step import LastStep
+from surefit.checkpoints.lookup import Choice
 from surefit.checkpoints.script import Script
 from surefit.checkpoints.store import CheckpointStore
-from surefit.compat import hooks, keras_fit, keras_loop
+from surefit.compat import hooks, keras_fit, keras_loop, start_up
 from surefit.compat.hooks import Function
 from surefit.distributed.store import store_of
 from surefit.findings import describe_error, finding
@@ -29,10 +32,12 @@ class Checkpoints(Feature):
 
     name = "checkpoints"
 
-    def __init__(self, settings: Settings, journal: Journal, fused_layers: FusedRnnLayers) -> None:
+    def __init__(
+        self, settings: Settings, journal: Journal, fused_layers: FusedRnnLayers, on_progress: Callable[[], None]
+    ) -> None:
         store, member = CheckpointStore(Path(str(settings.checkpoint_dir)), journal), settings.member
         job = DistributedCheckpoints(member, functools.partial(store_of, member), store, journal) if member else None
-        self._script = Script(store, journal, fused_layers, settings.checkpoint_every, job)
+        self._script = Script(store, journal, fused_layers, settings, on_progress, job)
         self._one_fit_at_a_time = threading.Lock()
         self._call: Call | None = None
         self._fit: Fit | None = None
@@ -49,7 +54,11 @@ class Checkpoints(Feature):
         }
         if keras_fit.reads_before_callbacks():  # `Fit.steps` then finds the moment before each step
             replacements[keras_fit.OPEN_TORCH_PASS] = self._hook_opening
-        return hooks.install(replacements, keras_fit.needs())
+        if keras.backend.backend() == "tensorflow":
+            replacements[start_up.TENSORFLOW_SEEDS] = self._hook_tensorflow_seeds
+        with hooks.install(replacements, keras_fit.needs()) as undo:
+            undo.enter_context(self._script.unseeded.install())
+            return undo.pop_all()
 
     def around(self, proceed: Proceed, call: Call) -> Any:
         if call.method != "fit" or not call.model.compiled:  # Keras has the better words for that
@@ -112,15 +121,19 @@ class Checkpoints(Feature):
     def _following(self, call: Call) -> Iterator[None]:
         script = self._script
         try:
-            self._call, self._fit = call, Fit(script, call.model, call.arguments)
+            self._call, self._fit = call, Fit(script, call.model, call.arguments, self._stock_steps)
         except Exception as error:
-            if script.job and script.job.newest(script.fits):
+            if script.job and script.job.agree_on(script.fits, Choice, dict).entry:
                 script.job.stop(script.fits, describe_error(error))
             self._report_unguarded(describe_error(error))
         try:
-            yield
-            if self._fit and self._fit.callbacks is not None:
-                self._fit.finish()
+            fit = self._fit
+            with fit.files.watch(fit.state.open_files) if fit and script.leads else contextlib.nullcontext():
+                yield
+                if fit and fit.callbacks is not None:
+                    fit.finish()
+                elif fit:
+                    self._report_unguarded("its callbacks never began it")
         except BaseException:
             script.raised.append(script.fits)
             raise
@@ -144,10 +157,25 @@ class Checkpoints(Feature):
 
     def _hook_steps(self, original: Function) -> Function:
         def steps(iterator: Any) -> Any:
-            fit = self._fit
-            return fit.steps(original(iterator)) if fit and fit.position.iterator is iterator else original(iterator)
+            fit, call = self._fit, current_call()
+            if fit and fit.position.iterator is iterator and fit.callbacks is not None:
+                return fit.steps()
+            if fit and call and call.is_validation and call.parent is self._call and call.callbacks is not None:
+                return fit.validation_steps(iterator)
+            return original(iterator)
 
+        self._stock_steps = original
         return steps
+
+    def _hook_tensorflow_seeds(self, original: Function) -> Function:
+        def get_seed(op_seed: Any) -> Any:
+            seeds, call = original(op_seed), current_call()
+            # Without a seed, any numbers are those of one possible run.
+            if self._fit and self._fit.callbacks is not None and call and call.callbacks and seeds[0] is not None:
+                self._fit.state.draws_with_tensorflow = True
+            return seeds
+
+        return get_seed
 
     def _hook_opening(self, original: Function) -> Function:
         def get_iterator(iterator: Any) -> Any:
@@ -168,7 +196,7 @@ class Checkpoints(Feature):
 
     def _hook_sampling(self, original: Function) -> Function:
         def get_tf_dataset(adapter: Any) -> Any:
-            with self._fit.sampling(adapter.py_dataset) if self._fit else contextlib.nullcontext():
+            with self._fit.sampling() if self._fit else contextlib.nullcontext():
                 return original(adapter)
 
         return get_tf_dataset

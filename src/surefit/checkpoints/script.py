@@ -1,13 +1,23 @@
 """What the fits of one process share."""
 
+import collections
+import json
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from surefit.checkpoints.distributed import DistributedCheckpoints
 from surefit.checkpoints.last_step import LastStep
+from surefit.checkpoints.script_state import ScriptState
 from surefit.checkpoints.store import CheckpointStore
 from surefit.checkpoints.termination import Termination
+from surefit.protocol.checkpoints import FitName
 from surefit.protocol.journal import Journal
+from surefit.protocol.settings import Settings
 from surefit.rnn.feature import FusedRnnLayers
+from surefit.state import code, digests
+from surefit.state.description import Describer
+from surefit.state.unseeded import Unseeded
 
 
 @dataclass
@@ -17,23 +27,35 @@ class Script:
     store: CheckpointStore
     journal: Journal
     fused_layers: FusedRnnLayers
-    seconds_between: float
+    settings: Settings
+    on_progress: Callable[[], None]
+    """Tells the watchdog of work that is no step."""
     job: DistributedCheckpoints | None = None
     """The link to the other processes, or None where the script runs in one."""
     last_step: LastStep | None = None
     termination: Termination = field(default_factory=Termination)
+    unseeded: Unseeded = field(default_factory=Unseeded)
     fits: int = 0
     raised: list[int] = field(default_factory=list)
     """The fits that ended in an exception, which the script caught."""
-    has_resumed: bool = False
+    repetitions: collections.Counter[str] = field(default_factory=collections.Counter)
 
     @property
     def leads(self) -> bool:
         return self.job is None or self.job.member.leads
 
-    @property
-    def devices(self) -> int:
-        return self.job.member.size if self.job else len(self.journal.devices)
+    def name_fit(self, state: ScriptState) -> tuple[FitName, bool]:
+        """A fit's name, and whether that tells it from its repetitions in any run.
+
+        Unseeded fits of one identity, as in an ensemble, each have a result of their own. They are told apart by the
+        script's arguments and the variables of its loops, since a rerun may skip some.
+        """
+        key = digests.of_text(json.dumps(state.identity, sort_keys=True))
+        loops = code.loop_variables() if state.is_random else []
+        describe = Describer(lambda value: None, self.unseeded)
+        place = f"{key} {describe([sys.argv[1:], loops]) if state.is_random else ''}"
+        self.repetitions[place] += 1
+        return FitName(key, digests.of_text(f"{place} {self.repetitions[place]}")[:8]), loops is not None
 
     def is_ending(self) -> bool:
         """Whether SIGTERM takes its course before the step that is about to begin."""

@@ -39,21 +39,8 @@ def of(model: Any) -> dict[str, list[Any]]:
     return groups
 
 
-def outside(model: Any, named: dict[str, Any]) -> dict[str, list[Any]]:
-    """The variables in `named` that a checkpoint of `model` lacks."""
-    saved = {id(variable) for group in of(model).values() for variable in group}
-    holders = keras.Layer | keras.Optimizer | keras.Metric
-    found = {
-        name: [part for part in (value.variables if isinstance(value, holders) else [value]) if id(part) not in saved]
-        for name, value in named.items()
-        if isinstance(value, holders) or values.is_variable(value)
-    }
-    return {name: parts for name, parts in found.items() if parts}
-
-
-def passed_to_steps(model: Any) -> set[int]:
-    """The `id`s of the variables that a step on JAX is given. To it, any other variable is a constant."""
-    return set(map(id, (*model.variables, *model.optimizer.variables, *model.metrics_variables)))
+def ids(model: Any) -> set[int]:
+    return {id(variable) for group in of(model).values() for variable in group}
 
 
 def _held(holders: list[Any]) -> list[Any]:
@@ -90,14 +77,6 @@ def restore(model: Any, saved: Tree) -> None:
         for variable, item in zip(variables, saved[group], strict=True):
             if item["value"] is not None:
                 variable.assign(item["value"].copy())
-
-
-def without_weights(saved: Tree) -> Tree:
-    """Drops all but counters, seeds and learning rates: they are small, and the next fit is recognised by its rate."""
-    return {
-        group: [item if item["value"] is None or item["value"].size <= 2 else {**item, "value": None} for item in items]
-        for group, items in saved.items()
-    }
 
 
 def _kind(variable: Any) -> str:

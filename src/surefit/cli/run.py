@@ -27,6 +27,7 @@ def _gpu_numbers(context: click.Context, option: click.Parameter, text: str | No
 @click.option("--on-stall", type=click.Choice(["report", "stop"]), help="Default: stop a job or a run with --restarts.")
 @click.option("--checkpoint-dir", metavar="DIR", help="Write checkpoints there, and resume from them.")
 @click.option("--checkpoint-every", type=float, metavar="SECONDS", help="Default: 600.")
+@click.option("--resume-anyway", "resumes_anyway", is_flag=True, help="Resume even if some state can't come back.")
 @click.option("--restarts", type=click.IntRange(0), default=0, metavar="N", help="Restart after a crash or a stall.")
 @click.option("--nodes", type=click.IntRange(1), metavar="N", help="How many hosts. Default: SLURM's or torchrun's.")
 @click.option("--node-rank", type=click.IntRange(0), metavar="R", help="Which of them this is, from 0.")
@@ -58,7 +59,7 @@ def run(
     from surefit.supervisor.nodes.place import find_place
     from surefit.supervisor.plan import is_read_only_once
 
-    if checkpoint_dir == "" or (checkpoint_every is not None and checkpoint_dir is None):
+    if checkpoint_dir == "" or ((checkpoint_every is not None or options["resumes_anyway"]) and not checkpoint_dir):
         raise click.UsageError("checkpoints need a folder: give `--checkpoint-dir DIR`")
     if checkpoint_dir:
         options["checkpoint_dir"] = str(Path(checkpoint_dir).expanduser().absolute())

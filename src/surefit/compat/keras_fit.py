@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import queue
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -33,13 +34,6 @@ _PREFETCHES = Target(_JAX_ITERATOR, "_prefetch_numpy_iterator")
 _LAZY_TENSORFLOW = Target("keras.src.utils.module_utils", "tensorflow")
 _GLOBAL_SEED_GENERATOR = Target("keras.src.random.seed_generator", "global_seed_generator", "")
 
-CALLBACK_WIRING = frozenset({"_model", "params"})
-"""The attributes that each `fit` sets anew."""
-TENSORBOARD_WIRING = frozenset(
-    {"_writers", "_prev_summary_state", "_summary_module", "_batch_trace_context", "_is_tracing", "_profiler_started"}
-)
-"""TensorBoard's open files and its profiler, which belong to one process."""
-
 
 def needs() -> list[Target]:
     """What checkpoints read besides the functions that they hook."""
@@ -48,7 +42,7 @@ def needs() -> list[Target]:
         *(_ARRAY_ADAPTER, _LAZY_TENSORFLOW, _GLOBAL_SEED_GENERATOR),
         *([] if _IS_OLDER else [_STACKS_STEPS, *_SHUFFLE_EPOCH]),
         *([RETURN_STATE] if keras.backend.backend() == "jax" else []),
-        *attributes("keras:Model", "_initial_epoch _eval_epoch_iterator"),
+        *attributes("keras:Model", "_initial_epoch _eval_epoch_iterator _should_eval"),
         *COMPILATION,
         *attributes("keras.callbacks:CallbackList", "_futures"),
         *attributes(EPOCH_ITERATOR, "_steps_seen _current_iterator _get_iterator"),
@@ -93,12 +87,8 @@ def finish_queued_callbacks(callbacks: Any) -> None:
         future.result()
 
 
-def chooses_direction_lazily(callback: Any) -> bool:
-    """Whether it sets `monitor_op` at its first epoch's end, and may then flip the sign of `min_delta`."""
-    return hasattr(callback, "_set_monitor_op")
-
-
 def choose_direction(callback: Any) -> None:
+    """Has a callback set its `monitor_op`, as it does at its first epoch's end."""
     if callback.monitor_op is None:
         callback._set_monitor_op()
 
@@ -140,8 +130,57 @@ def has_workers(iterator: Any) -> bool:
     return getattr(iterator.data_adapter, "enqueuer", None) is not None
 
 
-def has_validated(model: Any) -> bool:
-    return getattr(model, "_eval_epoch_iterator", None) is not None
+def validates_after(model: Any, epoch: int, validation_freq: Any) -> bool:
+    return bool(model._should_eval(epoch, validation_freq))
+
+
+def validation_iterator(model: Any, training: Any, arguments: dict[str, Any]) -> Any:
+    """The iterator that `fit` keeps for its validations, made as `fit` would make it."""
+    if getattr(model, "_eval_epoch_iterator", None) is None:
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(arguments["validation_data"])
+        options = {"distribute_strategy": model.distribute_strategy} if keras.backend.backend() == "tensorflow" else {}
+        model._eval_epoch_iterator = type(training)(
+            **{"x": x, "y": y, "sample_weight": sample_weight, "shuffle": False, **options},
+            batch_size=arguments["validation_batch_size"] or arguments["batch_size"],
+            steps_per_execution=model.steps_per_execution,
+            steps_per_epoch=arguments["validation_steps"],
+        )
+    return model._eval_epoch_iterator
+
+
+def tap_batches(iterator: Any, new_pass: Callable[[], Callable[[Any], None]]) -> None:
+    """Has each pass that `iterator` opens call `new_pass`, and give each of its batches to the result."""
+    backend = keras.backend.backend()
+    # On JAX the adapter's batches are still on the host, and whole.
+    owner, name = (iterator.data_adapter, "get_jax_iterator") if backend == "jax" else (iterator, "_get_iterator")
+    method, alive = getattr(type(owner), name), weakref.ref(owner)  # a cycle would keep the iterator's threads
+
+    def open_pass(*arguments: Any, **keywords: Any) -> Any:
+        batches, note = method(alive(), *arguments, **keywords), new_pass()
+        if backend == "tensorflow":
+            from surefit.compat import tensorflow_data
+
+            return tensorflow_data.with_fingerprints(batches, note)
+        return _noting(batches, note)
+
+    setattr(owner, name, open_pass)
+
+
+def _noting(batches: Any, note: Callable[[Any], None]) -> Iterator[Any]:
+    for batch in batches:
+        note(batch)
+        yield batch
+
+
+def read_step(iterator: Any, source: Iterator[Any]) -> None:
+    """Reads what one call of a step function would. Raises StopIteration if nothing is left."""
+    next(source)
+    for _ in itertools.islice(source, _items_a_read(iterator) - 1):
+        pass
+
+
+def _items_a_read(iterator: Any) -> int:
+    return 1 if keras.backend.backend() == "jax" and not _IS_OLDER else int(iterator.steps_per_execution)
 
 
 def shuffle_epoch(iterator: Any) -> int | None:
@@ -186,8 +225,7 @@ def open_pass(iterator: Any) -> Iterator[Any]:
 
 
 def skip_reads(iterator: Any, source: Iterator[Any], reads: int) -> None:
-    items_a_read = 1 if keras.backend.backend() == "jax" and not _IS_OLDER else iterator.steps_per_execution
-    for _ in itertools.islice(source, reads * items_a_read):
+    for _ in itertools.islice(source, reads * _items_a_read(iterator)):
         pass
 
 

@@ -1,13 +1,16 @@
 """Private names with which a `tf.data.Dataset` holds its inputs and functions."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from surefit.compat.hooks import Target
 from surefit.compat.tensorflow_graphs import all_nodes
 
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+_BOOKKEEPING = ("_graph", "_name", "_metadata", "_options", "_self_", "_structure", "_element_spec", "_variant")
 _verdicts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
@@ -33,3 +36,46 @@ def _may_itself_run_python(dataset: Any) -> bool:
     gives_datasets = any(isinstance(spec, tf.data.DatasetSpec) for spec in tf.nest.flatten(dataset.element_spec))
     captures = any(tensor.dtype == tf.variant for function in functions for tensor in function.captured_inputs)
     return is_a_tensor or (gives_datasets and not dataset._inputs()) or captures or any(map(calls_python, functions))
+
+
+def definition(dataset: Any) -> dict[str, Any]:
+    """What a data set is made of: its inputs, tensors and settings, and the Python of its functions."""
+    found = {name: part for name, part in vars(dataset).items() if not name.startswith(_BOOKKEEPING)}
+    return {name: getattr(part, "_func", part) for name, part in found.items() if not _is_a_handle(part)}
+
+
+def _is_a_handle(part: Any) -> bool:
+    return isinstance(part, tf.Tensor) and part.dtype in (tf.variant, tf.resource)
+
+
+def draws_unseeded(dataset: Any) -> bool:
+    """Whether the definition shows that `dataset` gives other batches in each run."""
+    seeds = [tf.get_static_value(vars(dataset)[name]) for name in ("_seed", "_seed2") if name in vars(dataset)]
+    if (len(seeds) == 2 and not any(seeds)) or vars(dataset).get("_deterministic") == "false":
+        return True
+    nodes = (node for wrapper in dataset._functions() for node in all_nodes(wrapper.function))
+    has_draws = any("seed2" in node.attr and not (node.attr["seed"].i or node.attr["seed2"].i) for node in nodes)
+    return has_draws or dataset.options().deterministic is False or any(map(draws_unseeded, dataset._inputs()))
+
+
+def with_fingerprints(dataset: Any, note: Callable[[Any], None]) -> Any:
+    """`dataset`, which now gives `note` each batch's fingerprints. One that a strategy has spread stays as it is."""
+    if not isinstance(dataset, tf.data.Dataset):
+        return dataset
+
+    def call_note(fingerprints: Any) -> bool:
+        note(fingerprints)
+        return True
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def noted(*parts: Any) -> Any:
+        tensors = (one for one in tf.nest.flatten(parts, expand_composites=True) if tf.is_tensor(one))
+        prints = [tf.fingerprint(tf.reshape(one, [1, -1])) for one in tensors if not _is_a_handle(one)]
+        tf.numpy_function(call_note, [tf.concat(prints, 1)], tf.bool)
+        return parts if isinstance(dataset.element_spec, tuple) else parts[0]
+
+    return dataset.map(noted)
+
+
+def global_seed() -> int | None:
+    return Target("tensorflow.python.eager.context", "global_seed").find()()  # type: ignore[no-any-return]

@@ -33,7 +33,7 @@ from surefit.loop.call import Call, current_call
 from surefit.loop.feature import Feature, Proceed
 from surefit.protocol.job import Member
 from surefit.protocol.journal import Journal
-from surefit.state import identity, randomness
+from surefit.state import configuration, randomness
 
 _OF_THREADS_TOO = ("python", "numpy")
 STEPS_BETWEEN_CHECKS = 50
@@ -200,7 +200,7 @@ class ConsistencyCheck(Feature):
         if not is_on_a_batch:
             parts["data"] = lambda: _of_arguments(call.arguments)
         if self._is_due(call.model) or (call.arguments and not is_on_a_batch):
-            parts["model"] = lambda: dict(identity.of_model(call.model))
+            parts["model"] = lambda: dict(configuration.of_model(call.model))
             parts["weights"] = lambda: _of_weights(weights())
         trains = call.name in ("fit", "train_on_batch")
         note = RankReport(self._terms(call, parts), may_part=not trains and bool(call.arguments))

@@ -56,7 +56,8 @@ def seeders(seed: int) -> dict[str, Seeder]:
         return randbits
 
     def seed_numpy(random: ModuleType) -> contextlib.ExitStack:
-        random.seed(source.bits(32, "numpy"))
+        # After `seed`, a checkpoint would take this state for one that the script has fixed.
+        random.set_state(random.RandomState(source.bits(32, "numpy")).get_state())
         return hooks.install({start_up.NUMPY_ENTROPY: hook_numpy})
 
     def seed_torch(torch: ModuleType) -> None:

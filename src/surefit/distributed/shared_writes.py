@@ -6,43 +6,28 @@ Each process claims a path when it first changes it: in the host's folder, and o
 import contextlib
 import hashlib
 import os
-import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-from surefit.compat import hooks
-from surefit.compat.hooks import Function, Target
+from surefit.compat import file_writes
 from surefit.distributed.callers import calling_frame, is_importing_a_library, is_installed
 from surefit.distributed.store import store_of
 from surefit.findings import finding
 from surefit.protocol.job import Member
 from surefit.protocol.journal import Journal
 
-_EVENTS = {
-    "open": ("write", 0, None),
-    "os.truncate": ("write", 0, None),
-    "os.rename": ("write", 1, 3),
-    "os.link": ("make", 1, 3),
-    "os.symlink": ("make", 1, 2),
-    "os.mkdir": ("make", 0, 2),
-    "os.remove": ("remove", 0, 1),
-    "os.rmdir": ("remove", 0, 1),
-    "shutil.rmtree": ("remove", 0, None),
-}
-"""For each audit event, what it does and which of its arguments are the path and the folder's descriptor."""
 _MIND_THEIR_OWN = (
     *("keras.src.", "mlflow.", "wandb."),  # they write from one process
     *("filelock.", "jax.", "torch._dynamo.", "torch._inductor.", "triton."),  # their locks and caches are for sharing
 )
-_NO_FILES = ("/dev/null", "/dev/std", "/dev/tty", "/dev/fd/", "/proc/")
 _MOST_PATHS, _MOST_NAMED = 100_000, 5
 
 
 class WriteWatcher:
-    """Sees the changes that this process makes to files, through Python's audit events."""
+    """Sees the changes that this process makes to files."""
 
     def __init__(self, member: Member, journal: Journal) -> None:
         self._member, self._journal, self._process = member, journal, os.getpid()
@@ -53,38 +38,13 @@ class WriteWatcher:
         self._inside = threading.local()
 
     def start(self) -> None:
-        def audit(event: str, arguments: tuple[Any, ...]) -> None:
-            if event not in _EVENTS or (event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)):
-                return
-            verb, path, folder = _EVENTS[event]
-            caller = sys._getframe().f_back
-            if (folder is None or arguments[folder] == -1) and not (event == "os.mkdir" and _may_exist(caller)):
-                self._note(verb, arguments[path], caller)
-
         if self._member.folder:
-            sys.addaudithook(audit)
+            file_writes.listen(self._note)
 
     def preparers(self) -> dict[str, Callable[[ModuleType], object]]:
-        """What to do after each module's import. torch and HDF5 open their files in C, which Python doesn't audit."""
-
-        def hook_torch(original: Function) -> Function:
-            def save(obj: Any, f: Any, *arguments: Any, **keywords: Any) -> Any:
-                self._note("write", f, sys._getframe(1))
-                return original(obj, f, *arguments, **keywords)
-
-            return save
-
-        def hook_hdf5(original: Function) -> Function:
-            def initialize(file: Any, name: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> None:
-                if mode != "r":
-                    self._note("write", name, sys._getframe(1))
-                original(file, name, mode, *arguments, **keywords)
-
-            return initialize
-
+        """What to do after each module's import."""
         preparers: dict[str, Callable[[ModuleType], object]] = {
-            "torch": lambda _: hooks.install({Target("torch", "save"): hook_torch}),
-            "h5py": lambda _: hooks.install({Target("h5py:File", "__init__"): hook_hdf5}),
+            **dict.fromkeys(("torch", "h5py"), lambda module: file_writes.hook_library(module.__name__)),
             "keras": lambda _: self._reach_other_hosts(),
         }
         return preparers if self._member.folder else {}
@@ -96,12 +56,12 @@ class WriteWatcher:
         self._inside.is_set = True
         with contextlib.suppress(Exception):  # a descriptor or a stream has no path, and nothing here may fail a write
             if self._is_the_scripts(given := os.fsdecode(path), calling_frame(caller, _MIND_THEIR_OWN)):
-                self._claim(verb, os.path.realpath(given))
+                self._claim("write" if verb == "append" else verb, os.path.realpath(given))
         self._inside.is_set = False
 
     def _is_the_scripts(self, path: str, caller: FrameType | None) -> bool:
         """Whether the script is behind a write. Libraries keep settings and caches, which they know how to share."""
-        if caller is None or is_importing_a_library(caller) or path.startswith(_NO_FILES):
+        if caller is None or is_importing_a_library(caller) or path.startswith(file_writes.NO_FILES):
             return False
         return not (is_installed(caller) and path.startswith(self._libraries_folders))
 
@@ -135,11 +95,6 @@ class WriteWatcher:
             name = os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else Path(path).name
             summary = f"several processes {self._claimed[path]} {name}"
             self._journal.add(finding("file-written-by-several-ranks", summary, seen=seen))
-
-
-def _may_exist(caller: FrameType | None) -> bool:
-    """Whether `caller` is `os.makedirs` or `Path.mkdir` with `exist_ok`, which any number of processes may call."""
-    return bool(caller and caller.f_code.co_name in ("makedirs", "mkdir") and caller.f_locals.get("exist_ok"))
 
 
 def _digest(path: str) -> str:

@@ -4,35 +4,61 @@ import contextlib
 import fcntl
 import os
 import re
+import stat
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from surefit.findings import RefusalError, finding
 
 _LOCK = "surefit.lock"
-_NAME = re.compile(r"fit-([0-9]{4}|[1-9][0-9]{4,})-([0-9]{8}|[1-9][0-9]{8,})\.surefit")
+_NAME = re.compile(
+    r"fit-(?:(?P<key>[0-9a-f]{16})-(?P<place>[0-9a-f]{8})|(?P<number>[0-9]{4}|[1-9][0-9]{4,}))"
+    r"-(?P<serial>[0-9]{8}|[1-9][0-9]{8,})(?:-(?P<mark>result|declined))?\.surefit"
+)
 
 
-@dataclass(frozen=True, order=True)
+class FitName(NamedTuple):
+    """Identifies a fit. In format 1 the key is its number, and it has no place."""
+
+    key: str
+    """A digest of its identity."""
+    place: str
+    """A digest of what tells it from its repetitions."""
+
+
+@dataclass(frozen=True)
 class Entry:
     """Identifies one checkpoint file in the folder."""
 
-    fit: int
-    """The number of the script's `fit` call, from 1."""
+    fit: FitName
     serial: int
     """A number that grows with each checkpoint in the folder."""
+    mark: str = ""
+    """`result` for a finished fit's, and `declined` for one from which a run couldn't go on."""
+
+    @classmethod
+    def parse(cls, name: str) -> "Entry | None":
+        if not (match := _NAME.fullmatch(name)):
+            return None
+        fit = FitName(match["key"] or match["number"], match["place"] or "")
+        return cls(fit, int(match["serial"]), match["mark"] or "")
 
     @property
     def name(self) -> str:
-        return f"fit-{self.fit:04}-{self.serial:08}.surefit"
+        return "-".join(filter(None, ["fit", *self.fit, f"{self.serial:08}", self.mark])) + ".surefit"
+
+    @property
+    def is_result(self) -> bool:
+        return self.mark == "result"
 
 
 def entries(folder: Path) -> list[Entry]:
-    """The completed checkpoints, oldest first within each fit."""
-    matches = (_NAME.fullmatch(path.name) for path in folder.glob("fit-*.surefit"))
-    return sorted(Entry(int(match[1]), int(match[2])) for match in matches if match)
+    """The completed checkpoints, oldest first."""
+    found = (Entry.parse(path.name) for path in folder.glob("fit-*.surefit"))
+    return sorted(filter(None, found), key=lambda entry: entry.serial)
 
 
 def progress(folder: Path) -> object:
@@ -51,6 +77,15 @@ def make_folder(folder: Path) -> None:
             (folder / entry.name).chmod(0o600)
 
 
+def _refuse_if_open_to_others(folder: Path) -> None:
+    """Whoever can write a checkpoint decides what the script's variables and files become."""
+    status = folder.stat()
+    has_others_in_group = status.st_mode & stat.S_IWGRP and status.st_gid != os.getegid()
+    if status.st_mode & stat.S_IWOTH or has_others_in_group or status.st_uid not in (0, os.geteuid()):
+        summary, seen = f"other users can write to {folder}", f"its mode is {stat.filemode(status.st_mode)}"
+        raise RefusalError(finding("checkpoint-dir-not-private", summary, seen=seen))
+
+
 def private(path: str, flags: int) -> int:
     """An `opener` for `open`, which makes a file that only its owner can read."""
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
@@ -61,7 +96,10 @@ def claim(folder: Path) -> Iterator[None]:
     """Makes `folder` and keeps other runs out of it. The kernel drops the lock when this process ends, in any way."""
     with contextlib.ExitStack() as held:
         try:
+            if entries(folder):  # first, since making it private would hide what may have happened
+                _refuse_if_open_to_others(folder)
             make_folder(folder)
+            _refuse_if_open_to_others(folder)
             # The file is never removed: a run that had just opened it would lock a file that the next can't see.
             fcntl.flock(held.enter_context(open(folder / _LOCK, "a", opener=private)), fcntl.LOCK_EX | fcntl.LOCK_NB)
             tempfile.TemporaryFile(dir=folder).close()

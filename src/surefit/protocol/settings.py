@@ -39,6 +39,8 @@ class Settings:
     checkpoint_dir: str | None = None
     """The absolute path of the checkpoints' folder."""
     checkpoint_every: float = 600.0
+    resumes_anyway: bool = False
+    """Whether to go on from a checkpoint that can't give the result of an uninterrupted run."""
     expected_gpus: int = 0
     """How many GPUs the launcher saw through the driver."""
     visible_gpus: str | None = None

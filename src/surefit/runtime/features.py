@@ -48,7 +48,7 @@ def features(settings: Settings, backend: str, journal: Journal) -> list[Feature
         # It watches the reading and writing of checkpoints too.
         heartbeat if "watchdog" not in off else None,
         # It restores the choice of kernels before that is used.
-        Checkpoints(settings, journal, kernels) if settings.checkpoint_dir else None,
+        Checkpoints(settings, journal, kernels, heartbeat.note_progress) if settings.checkpoint_dir else None,
         # Its hooks on the layers lie around the backend's.
         kernels if "kernels" not in off else None,
         # They lie next to Keras, so that all others see one model on one device.

@@ -154,6 +154,10 @@ class Heartbeat(Feature):
             self._shared.mark(phase, *self._last_trained)
             self._update(phase=phase, awaits_first_step=True, caller=self._caller)
 
+    def note_progress(self) -> None:
+        """Counts work that stands in for a step, such as reading its batch again."""
+        self._noted.append((0, math.nan, None, 0))
+
     def begin_compiling(self) -> None:
         """Announces a compile in the middle of a call. The phase lasts until the step after it has finished."""
         if self._caller == threading.get_ident():

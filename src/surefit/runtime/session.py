@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from surefit.backends.tensorflow import visible_devices
-from surefit.compat import signal_handlers
+from surefit.compat import python_seed, signal_handlers
 from surefit.compat.imports import ImportWatcher
 from surefit.compat.switching import turn_on
 from surefit.findings import Finding, finding
@@ -79,6 +79,8 @@ class Session:
                 gate.wait_at_gate(member)
             joining.watch_script(member, self.journal)
         self._lasting.enter_context(turn_on("forwarding signals' errors", signal_handlers.install, self.journal))
+        if self.settings.checkpoint_dir:
+            self._lasting.enter_context(turn_on("noticing the script's seed", python_seed.watch, self.journal))
         self._imports.start()
 
     def stop(self) -> None:

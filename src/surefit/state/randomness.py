@@ -1,12 +1,13 @@
 """The global random states: Python's, NumPy's, the one behind `keras.random`, and on that backend torch's."""
 
+import json
 import random
 
 import keras
 import numpy as np
 
 from surefit.compat import keras_fit
-from surefit.state import values
+from surefit.state import digests, values
 from surefit.state.values import Tree
 
 
@@ -33,12 +34,17 @@ def restore(saved: Tree) -> None:
         version, words, spare = saved["python"]
         random.setstate((version, tuple(words.tolist()), spare))
     if "numpy" in saved:
-        np.random.set_state(values.decode(saved["numpy"]))
+        np.random.set_state(values.Decoder().decode(saved["numpy"]))
     if keras.backend.backend() == "torch":
         from surefit.state import torch_state
 
         torch_state.restore_generators(saved)
 
 
+def described(saved: Tree) -> dict[str, str]:
+    """A digest of each state."""
+    return {name: digests.of_text(json.dumps(state, default=digests.of_table)) for name, state in saved.items()}
+
+
 def differing(first: Tree, second: Tree) -> set[str]:
-    return {name for name in first if values.fingerprint(first[name]).text != values.fingerprint(second[name]).text}
+    return {name for name, _ in described(first).items() - described(second).items()}

@@ -6,7 +6,6 @@ import keras
 import numpy as np
 import torch
 
-from surefit.state import values
 from surefit.state.values import Tree
 
 
@@ -35,24 +34,6 @@ def buffers(layers: list[Any]) -> list[Buffer]:
 def modules(layers: list[Any]) -> list[Any]:
     wrapped = [layer.module for layer in layers if isinstance(layer, keras.layers.TorchModuleWrapper)]
     return [*layers, *(part for module in wrapped for part in module.modules())]
-
-
-def unsaved(module: Any) -> dict[str, Any]:
-    """What a step may change on `module` and no checkpoint holds."""
-    found: dict[str, Any] = {}
-    is_layer = isinstance(module, keras.Layer)  # whose numbers and strings are kept
-    for name, part in vars(module).items():
-        if isinstance(part, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
-            found[name] = part.state_dict()
-        elif name[0] == "_" or name == "training":
-            continue
-        elif isinstance(part, torch.Tensor | torch.Generator) or not is_layer:
-            found[name] = part
-    return {f"{type(module).__name__}.{name}": part for name, part in found.items()}
-
-
-def scripts_own(layers: list[Any]) -> list[Any]:
-    return [module for module in modules(layers) if values.is_scripts_own(type(module).__module__)]
 
 
 def save_generators() -> Tree:

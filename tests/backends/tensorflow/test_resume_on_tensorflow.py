@@ -2,9 +2,9 @@
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from resuming import (
-    SHUFFLE,
     X,
     Y,
     assert_resumes,
@@ -12,6 +12,8 @@ from resuming import (
     outcome,
     rerun,
     small_model,
+    trains_anew,
+    uninterrupted,
 )
 from support import assert_same
 
@@ -20,7 +22,7 @@ def test_the_scripts_own_strategy_resumes(tmp_path):
     def script(stop):
         with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
             model = small_model(optimizer=keras.optimizers.SGD(0.05, momentum=0.9))
-        return outcome(model, model.fit(X[:16], Y[:16], 8, 2, verbose=0, callbacks=[stop], shuffle=SHUFFLE))
+        return outcome(model, model.fit(X[:16], Y[:16], 8, 2, verbose=0, callbacks=[stop]))
 
     expected, _ = rerun(tmp_path / "whole", script, devices=2)
     interrupt(tmp_path / "cut", script, (0, 1, 0), devices=2)
@@ -35,7 +37,7 @@ def test_a_stateful_rnn_resumes_with_its_states(tmp_path):
     assert_resumes(tmp_path, script, (0, 0, 0))
 
 
-def test_weights_that_a_step_changes_outside_the_model_are_named(tmp_path):
+def test_weights_that_a_step_changes_outside_the_model_come_back(tmp_path):
     def script(stop):
         steps, frozen, inner = tf.Variable(0.0), tf.Variable(1.0), keras.layers.Dense(2)
 
@@ -45,19 +47,28 @@ def test_weights_that_a_step_changes_outside_the_model_are_named(tmp_path):
 
         layer = Warming()
         layer.inner = inner
-        small_model(layer).fit(X, Y, 11, verbose=0, callbacks=[stop], shuffle=SHUFFLE)
+        model = small_model(layer)
+        return outcome(model, model.fit(X, Y, 11, verbose=0, callbacks=[stop])), steps.numpy()
 
-    interrupt(tmp_path, script, (0, 0, 0))
-    assert rerun(tmp_path, script)[1] == {"resume-state-not-restored": "the variable `steps`"}
+    assert_resumes(tmp_path, script, (0, 0, 0))
 
 
-def test_random_numbers_that_will_differ_are_reported(tmp_path):
+@pytest.mark.parametrize(
+    ("noise", "named"), [(lambda x: np.random.rand() * x, "numpy"), (lambda x: x + tf.random.normal(()), "tf.random")]
+)
+def test_a_step_whose_random_numbers_can_not_come_back_trains_anew(tmp_path, noise, named):
     def script(stop):
-        noise = keras.layers.Lambda(lambda x: np.random.rand() * x + tf.random.normal(tf.shape(x)), output_shape=(3,))
-        small_model(noise, keras.layers.Dropout(0.5)).fit(X[:16], Y[:16], 8, verbose=0, callbacks=[stop])
+        model = small_model(keras.layers.Lambda(noise, output_shape=(3,)))
+        return outcome(model, model.fit(X[:16], Y[:16], 8, verbose=0, callbacks=[stop]))
+
+    assert named in interrupt(tmp_path, script, (0, 0, 0))["resume-state-not-restored"]
+    assert named in trains_anew(tmp_path, script)
+
+
+def test_dropout_resumes_on_another_number_of_devices(tmp_path):
+    def script(stop):
+        model = small_model(keras.layers.Dropout(0.5))
+        return outcome(model, model.fit(X[:16], Y[:16], 8, verbose=0, callbacks=[stop]))
 
     interrupt(tmp_path, script, (0, 0, 0), devices=2)
-    assert rerun(tmp_path, script)[1]["resume-draws-differ"].splitlines() == [
-        "its step draws with RandomStandardNormal, numpy's generator",
-        "it ran on 2 devices and now runs on 1",
-    ]
+    assert_same(rerun(tmp_path, script), (uninterrupted(script), {}))

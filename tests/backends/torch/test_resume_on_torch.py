@@ -1,6 +1,7 @@
 """What only torch has to resume."""
 
 import keras
+import numpy as np
 import pytest
 import torch
 from resuming import (
@@ -9,9 +10,9 @@ from resuming import (
     assert_resumes,
     interrupt,
     outcome,
-    refusal,
     rerun,
     small_model,
+    trains_anew,
 )
 from torch.utils import data
 
@@ -64,7 +65,7 @@ def test_a_data_loader_resumes_in_a_pass_that_was_opened_an_epoch_earlier(tmp_pa
     assert_resumes(tmp_path, script, (0, 2, 0))
 
 
-def test_a_data_loader_whose_order_may_differ_is_named(tmp_path):
+def test_a_data_loader_whose_order_may_differ_stops_the_run_and_the_next_trains_anew(tmp_path):
     class Drawing(data.Sampler):
         def __len__(self):
             return len(X)
@@ -75,22 +76,24 @@ def test_a_data_loader_whose_order_may_differ_is_named(tmp_path):
                 yield left.pop(torch.randint(len(left), ()))
 
     def script(stop):
-        fit_on(data.DataLoader(Noisy(), 6, sampler=Drawing()), stop)
+        return fit_on(data.DataLoader(Noisy(), 6, sampler=Drawing()), stop)
 
     interrupt(tmp_path, script, (0, 0, 1))
-    assert "sampler may share a random generator" in rerun(tmp_path, script)[1]["resume-batches-differ"]
+    with pytest.raises(SystemExit, match="2"):
+        rerun(tmp_path, script)
+    assert "couldn't go on" in trains_anew(tmp_path, script)
 
 
 def test_tensors_resume_as_arrays_do(tmp_path):
     assert_resumes(tmp_path, lambda stop: fit_on(torch.tensor(X), stop, y=torch.tensor(Y), batch_size=8), (0, 1, 0))
 
 
-def test_a_data_loader_of_other_rows_is_refused(tmp_path):
+def test_a_data_loader_of_other_rows_trains_anew(tmp_path):
     def on(x):
         return lambda stop: fit_on(data.DataLoader(data.TensorDataset(torch.tensor(x), torch.tensor(Y)), 11), stop)
 
     rerun(tmp_path, on(X))
-    assert "the DataLoader's tensors" in refusal(tmp_path, on(X + 1))
+    assert "x.dataset: tensors" in trains_anew(tmp_path, on(X + 1))
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16", "mixed_bfloat16"])
@@ -108,7 +111,7 @@ def test_torch_modules_resume_with_their_buffers_and_dropout_in_any_precision(tm
     assert_resumes(tmp_path, script, (0, 1, 0))
 
 
-def test_a_torch_optimizer_and_a_plain_tensor_that_a_step_changes_are_named(tmp_path):
+def test_a_torch_optimizer_and_a_plain_tensor_that_a_step_changes_come_back(tmp_path):
     class Own(keras.Sequential):
         def train_step(self, batch):
             self.zero_grad()
@@ -122,8 +125,30 @@ def test_a_torch_optimizer_and_a_plain_tensor_that_a_step_changes_are_named(tmp_
         model.adam = torch.optim.Adam(model.parameters())
         model.compile()
         model.fit(X, Y, 8, verbose=0, callbacks=[stop])
+        return model.get_weights(), model.last.item()
 
-    interrupt(tmp_path, script, (0, 0, 0))
-    assert rerun(tmp_path, script)[1] == {
-        "resume-state-not-restored": "the variable `Own.adam`, the variable `Own.last`"
-    }
+    assert_resumes(tmp_path, script, (0, 0, 0))
+
+
+def test_attributes_of_layers_and_regularizers_and_a_swapped_optimizer_come_back(tmp_path):
+    class Gate(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self._temperature, self.keep = 1.0, np.ones(3, "float32")
+
+        def call(self, x):
+            return x * self._temperature * keras.ops.convert_to_tensor(self.keep)
+
+    class Anneal(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            gate, dense, _ = self.model.layers
+            gate._temperature, gate.keep[epoch] = gate._temperature / 2, 0
+            dense.kernel_regularizer.l2 *= 2
+            dense.trainable = epoch != 0
+            self.model.optimizer = keras.optimizers.SGD(0.01, momentum=0.9)
+
+    def script(stop):
+        model = small_model(Gate(), keras.layers.Dense(2, kernel_regularizer="l2"), optimizer=keras.optimizers.Adam())
+        return outcome(model, model.fit(X, Y, 8, 3, verbose=0, callbacks=[Anneal(), stop]))
+
+    assert_resumes(tmp_path, script, (0, 1, 0))

@@ -1,4 +1,4 @@
-"""Describes a call of `fit`, so that a rerun can tell whether it is the same call."""
+"""Describes a model by its configuration, for a job's processes to compare, and a fit as format 1 does."""
 
 import warnings
 from typing import Any
@@ -56,13 +56,6 @@ def difference(then: Identity, now: Identity) -> str | None:
     ]
     more = [f"and {len(lines) - _DIFFERENCES_SHOWN} more"] if len(lines) > _DIFFERENCES_SHOWN else []
     return "\n".join(lines[:_DIFFERENCES_SHOWN] + more) or None
-
-
-def is_stream(leaf: Any) -> bool:
-    """Whether this part of a fit's data is neither an array, a PyDataset nor a DataLoader that can be read again."""
-    if leaf is None or isinstance(leaf, keras.utils.PyDataset | int | float | str):
-        return False
-    return not (loaders.is_indexed(leaf) or fingerprints.is_table(leaf))
 
 
 def _settings(path: str, value: Any) -> Identity:

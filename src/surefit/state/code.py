@@ -1,0 +1,105 @@
+"""Reads bytecode: what a function does, what it names, and in which loops of the script a call is made."""
+
+import dis
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from surefit.state import digests
+from surefit.state.values import is_scripts_own
+
+_TARGET_STORES = ("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF")
+
+
+@functools.lru_cache(maxsize=4096)
+def digest(code: types.CodeType) -> str:
+    """A digest that comments, docstrings and the place in the file don't change."""
+    steps = [(step.opname, _operand(step.argval)) for step in dis.get_instructions(code) if step.opname != "NOP"]
+    return digests.of_text(repr((steps, code.co_argcount, code.co_kwonlyargcount)))
+
+
+def _operand(value: Any) -> Any:
+    if isinstance(value, types.CodeType):
+        return digest(value)
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
+
+
+def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _with_inner(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def names(code: types.CodeType) -> frozenset[str]:
+    """All attributes, globals and modules that `code` names, also by a string as for `getattr`."""
+    found = (name for one in _with_inner(code) for name in (*one.co_names, *one.co_consts))
+    return frozenset(name for name in found if isinstance(name, str))
+
+
+@functools.lru_cache(maxsize=4096)
+def dotted_names(code: types.CodeType) -> list[tuple[str, ...]]:
+    """Each global that `code` reads or sets, with the attributes that follow it, as in `("np", "random", "rand")`."""
+    chains: list[list[str]] = []
+    for one in _with_inner(code):
+        is_open = False
+        for step in dis.get_instructions(one):
+            if step.opname.endswith("_GLOBAL") or step.opname == "LOAD_NAME":
+                chains.append([step.argval])
+                is_open = True
+            elif is_open and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                chains[-1].append(step.argval)
+            elif step.opname != "EXTENDED_ARG":
+                is_open = False
+    return sorted(set(map(tuple, chains)))
+
+
+@functools.lru_cache(maxsize=4096)
+def imports(code: types.CodeType) -> list[str]:
+    steps = (step for one in _with_inner(code) for step in dis.get_instructions(one))
+    return sorted({step.argval for step in steps if step.opname == "IMPORT_NAME"})
+
+
+@functools.lru_cache(maxsize=1024)
+def digest_of_methods(kind: type) -> str:
+    methods = (inspect.unwrap(member) for member in vars(kind).values() if inspect.isfunction(member))
+    return digests.of_text(repr([digest(method.__code__) for method in methods if inspect.isfunction(method)]))
+
+
+def loop_variables() -> list[Any] | None:
+    """The values of the script's `for` loops around the running code. None if a loop's turns can't be told apart."""
+    found: list[Any] = []
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame:
+        if is_scripts_own(frame.f_globals.get("__name__")):
+            for first, last, targets in _loops(frame.f_code):
+                if first <= frame.f_lasti < last:
+                    if not targets:
+                        return None
+                    found += [frame.f_locals.get(name, frame.f_globals.get(name)) for name in targets]
+        frame = frame.f_back
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _loops(code: types.CodeType) -> list[tuple[int, int, list[str]]]:
+    """Each loop's first and last offset, and its variables. A `while` has none, and `_` doesn't count."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    loops = []
+    for position, step in enumerate(steps):
+        if step.opname == "FOR_ITER":
+            targets = []
+            for later in steps[position + 1 :]:
+                if not later.opname.startswith(("UNPACK_", *_TARGET_STORES)):
+                    break
+                targets += list(later.argval) if isinstance(later.argval, tuple) else [later.argval]
+            loops.append(
+                (step.offset, step.argval, [name for name in targets if isinstance(name, str) and name != "_"])
+            )
+        elif "BACKWARD" in step.opname and next(one for one in steps if one.offset >= step.argval).opname != "FOR_ITER":
+            loops.append((step.argval, step.offset, []))
+    return loops

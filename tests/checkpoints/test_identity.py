@@ -1,0 +1,214 @@
+"""A fit is known by what it is: a changed one trains anew, and each of a sweep's gets its own result."""
+
+import os
+import random
+
+import keras
+import numpy as np
+import pytest
+from resuming import (
+    Augmented,
+    Stop,
+    X,
+    Y,
+    checkpoints_in,
+    interrupt,
+    rerun,
+    small_model,
+    steps_trained,
+    trains_anew,
+    uninterrupted,
+)
+from support import assert_same
+
+SCRIPT = """
+import keras, numpy as np
+from resuming import X, Y
+RATE, wide = 0.1, np.zeros((3000, 1500), "float32")
+words = np.array(["good", "bad"] * 500, object)
+
+class Scaled(keras.Layer):
+    def call(self, x):
+        return x * 2
+
+def loss(y, predicted, power=2):
+    return keras.ops.abs(y - predicted) ** power
+
+def plot():
+    return "a title"
+
+def script(stop):
+    keras.utils.set_random_seed(1)
+    inputs = keras.Input((3,))
+    hidden = Scaled()(keras.layers.Dense(3, "tanh")(inputs))
+    model = keras.Model(inputs, keras.layers.Dense(1)(hidden + 1))
+    model.compile("sgd", loss)
+    schedule = keras.callbacks.LearningRateScheduler(lambda epoch: RATE + float(wide.sum()) + len(words[501]) / 100)
+    return model.fit(X, Y, 11, verbose=0, callbacks=[stop, schedule]).history, len(plot()) * 0
+"""
+
+
+def edited(old="", new=""):
+    namespace = {"__name__": "__main__"}
+    assert old in SCRIPT
+    exec(SCRIPT.replace(old, new), namespace)
+    return namespace["script"]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    rerun(folder := tmp_path_factory.mktemp("run"), edited())
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("RATE, wide = 0.1", "RATE, wide = 0.2", "RATE was 0.1, and is 0.2"),
+        ("x * 2", "x * 3", "Scaled.call: (code)"),
+        ("power=2", "power=3", "loss: __defaults__"),
+        ("hidden + 1", "hidden + 2", "model: (graph)"),
+        ('"tanh"', '"relu"', "activation"),
+        ("seed(1)", "seed(2)", "seed was"),
+        ("class Scaled", "wide[1001, 7] = 0.01\nclass Scaled", "wide was"),
+        ("class Scaled", "words[501] = 'worse'\nclass Scaled", "words was"),
+        ("fit(X, Y", "fit(X, -Y", "y was"),
+        (
+            '    model.compile("sgd"',
+            '    model.layers[1].bias.assign([1, 0, 0])\n    model.compile("sgd"',
+            "variable 2",
+        ),
+    ],
+)
+def test_a_changed_experiment_trains_anew_and_says_what_changed(trained, old, new, named):
+    assert named in trains_anew(trained, edited(old, new))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("a title", "another"), ("        return x * 2", '        """Doubles."""\n\n        return x * 2  # twice')],
+)
+def test_an_edit_that_can_not_matter_keeps_the_result(trained, old, new):
+    expected = uninterrupted(edited(old, new))
+    assert_same(rerun(trained, edited(old, new)), (expected, {}))
+    assert steps_trained() == 0
+
+
+def test_a_changed_file_that_the_data_names_trains_anew(tmp_path):
+    class FromFile(Augmented):
+        def __getitem__(self, index):
+            return np.load(self.file)[index::4][:5], Y[index::4][:5]
+
+    def script(stop):
+        data = FromFile()
+        data.file = tmp_path / "x.npy"
+        return small_model().fit(data, verbose=0, callbacks=[stop]).history
+
+    np.save(tmp_path / "x.npy", X)
+    rerun(tmp_path / "run", script)
+    np.save(tmp_path / "x.npy", X + 1)
+    assert "x.npy has changed" in trains_anew(tmp_path / "run", script)
+
+
+def sweep(rates):
+    def script(stop):
+        results = {}
+        for rate in rates:
+            keras.utils.set_random_seed(0)
+            schedule = keras.callbacks.LearningRateScheduler(lambda epoch, rate=rate: rate)
+            results[rate] = small_model().fit(X, Y, 11, verbose=0, callbacks=[schedule, Stop()]).history
+        return results
+
+    return script
+
+
+@pytest.mark.backends("jax", "tensorflow", "torch")
+def test_trials_that_are_skipped_or_reordered_each_get_their_own_result(tmp_path):
+    rerun(tmp_path, sweep([0.001, 0.01]))
+    expected = uninterrupted(sweep([0.1, 0.01]))
+    assert_same(rerun(tmp_path, sweep([0.1, 0.01]))[0], expected)
+    assert steps_trained() == 2
+
+
+@pytest.fixture
+def unseeded(monkeypatch):
+    """Each run finds the generators as a new process would."""
+
+    def options():
+        random.seed()
+        np.random.seed()
+        if keras.backend.backend() == "torch":
+            __import__("torch").seed()
+        return {"seed": None}
+
+    keras.utils.clear_session(free_memory=False)
+    return options
+
+
+@pytest.mark.backends("jax", "tensorflow", "torch")
+def test_an_unseeded_script_resumes(tmp_path, unseeded):
+    class Shuffled(keras.utils.PyDataset):
+        def __init__(self):
+            super().__init__()
+            self.order = np.random.default_rng().permutation(20)
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return X[self.order[index::4]], Y[self.order[index::4]]
+
+    def script(stop):
+        model = small_model(keras.Input((3,)), keras.layers.Dense(3), keras.layers.Dropout(0.2))
+        model.fit(Shuffled(), epochs=2, verbose=0, callbacks=[stop])
+
+    interrupt(tmp_path, script, (0, 1, 0), **unseeded())
+    assert (rerun(tmp_path, script, **unseeded())[1], steps_trained()) == ({}, 3)
+
+
+def test_an_unseeded_script_that_loads_other_weights_trains_anew(tmp_path, unseeded):
+    def loading(value):
+        def script(stop):
+            model = small_model(keras.Input((3,)), keras.layers.Dense(3))
+            model.layers[0].kernel.assign(np.full((3, 3), value))
+            model.fit(X, Y, verbose=0, callbacks=[stop])
+
+        return script
+
+    rerun(tmp_path, loading(1), **unseeded())
+    assert "variable 1" in rerun(tmp_path, loading(2), **unseeded())[1]["fit-trains-anew"]
+
+
+def member():
+    return small_model(keras.Input((3,))).fit(X, Y, verbose=0, callbacks=[Stop()]).history["loss"][0]
+
+
+def test_the_members_of_an_unseeded_ensemble_are_never_mixed_up(tmp_path, unseeded):
+    def ensemble(numbers):
+        return lambda stop: {number: member() for number in numbers}
+
+    first, _ = rerun(tmp_path, ensemble([0, 1]), **unseeded())
+    second, _ = rerun(tmp_path, ensemble([1, 2]), **unseeded())
+    assert (second[1], steps_trained(), len({*first.values(), *second.values()})) == (first[1], 1, 3)
+
+
+def test_unseeded_repetitions_that_nothing_tells_apart_train_again(tmp_path, unseeded):
+    def script(stop):
+        losses = []
+        while len(losses) < 2:
+            losses.append(member())
+        return losses
+
+    assert len({loss for _ in range(2) for loss in rerun(tmp_path, script, **unseeded())[0]}) == 4
+
+
+def test_the_environment_is_no_part_of_a_fit(tmp_path, monkeypatch):
+    def script(stop):
+        note = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: os.environ.get("JOB_ID"))
+        small_model().fit(X, Y, verbose=0, callbacks=[note, stop])
+
+    for job in "12":
+        monkeypatch.setenv("JOB_ID", job)
+        with checkpoints_in(tmp_path):
+            script(Stop())
+    assert steps_trained() == 0
