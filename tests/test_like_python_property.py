@@ -111,11 +111,14 @@ def test_a_drawn_script_that_is_killed_and_edited_ends_as_under_python(seed, scr
 
     def attempt(checkpoint=None, death=None):
         plan.update(steps=0, checkpoint=checkpoint, death=death)
-        with checkpoints_in(tmp_path / "run", chance.choice([1, 1, 3]) if BACKEND != "torch" else 1) as journal:
-            with contextlib.suppress(KilledError, SystemExit):
-                results = results_of(path, folder)
-                assert not [found for found in journal.findings if found.code == "resume-failed"]
-                return results
+        devices = chance.choice([1, 1, 3]) if BACKEND != "torch" else 1
+        with checkpoints_in(tmp_path / "run", devices) as journal, contextlib.suppress(KilledError, SystemExit):
+            results = results_of(path, folder)
+            print([(found.code, found.evidence) for found in journal.findings])
+            assert not [
+                found for found in journal.findings if found.code in ("resume-failed", "checkpoint-not-written")
+            ]
+            return results
         print("no result:", plan, [(found.code, found.evidence) for found in journal.findings])
         return None
 

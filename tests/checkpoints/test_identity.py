@@ -131,12 +131,12 @@ def test_trials_that_are_skipped_or_reordered_each_get_their_own_result(tmp_path
 
 
 @pytest.fixture
-def unseeded(monkeypatch):
+def unseeded():
     """Each run finds the generators as a new process would."""
 
     def options():
         random.seed()
-        np.random.seed()
+        np.random.set_bit_generator(np.random.MT19937())
         if keras.backend.backend() == "torch":
             __import__("torch").seed()
         return {"seed": None}

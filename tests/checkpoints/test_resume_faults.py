@@ -251,7 +251,8 @@ DYING = """
     x = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")
     model = keras.Sequential([keras.layers.Dropout(0.3), keras.layers.Dense(1)])
     model.compile(keras.optimizers.SGD(0.01, momentum=0.9), "mse")
-    history = model.fit(x, x[:, :1], 4, 40, verbose=0, callbacks=[Die(), keras.callbacks.CSVLogger("log.csv", append=True)])
+    log = keras.callbacks.CSVLogger("log.csv", append=True)
+    history = model.fit(x, x[:, :1], 4, 40, verbose=0, callbacks=[Die(), log])
     print(model.get_weights(), history.history, open("log.csv").read())
     os.rename("log.csv", "done.csv")
 """

@@ -53,7 +53,7 @@ class WrittenFiles:
         """Whether what is appended is dropped, as when a rerun repeats the events that begin a fit and an epoch."""
 
     def watch(self, open_files: list[Any]) -> contextlib.ExitStack:
-        for name in {"h5py", "torch"} & sys.modules.keys():
+        for name in filter(sys.modules.get, ("h5py", "torch")):
             file_writes.hook_library(name)
         undo = hooks.install({Target(module, "open"): self._hook_open for module in ("builtins", "io")})
         undo.enter_context(file_writes.listen(self._on_write))

@@ -1,22 +1,20 @@
 """Reads the state of torch's DataLoader. On torch, a pass over one that indexes its data set can be read again."""
 
-import sys
 from typing import Any
 
 import keras
 
+from surefit.state import values
+
 
 def is_loader(data: Any) -> bool:
-    return "torch" in sys.modules and isinstance(data, sys.modules["torch"].utils.data.DataLoader)
+    return values.is_torch(data, "utils.data.DataLoader")
 
 
 def is_indexed(data: Any) -> bool:
-    if keras.backend.backend() != "torch":
+    if keras.backend.backend() != "torch" or not is_loader(data):
         return False
-    kinds = sys.modules["torch"].utils.data
-    if not isinstance(data, kinds.DataLoader) or isinstance(data.dataset, kinds.IterableDataset):
-        return False
-    return hasattr(data.dataset, "__len__")
+    return hasattr(data.dataset, "__len__") and not values.is_torch(data.dataset, "utils.data.IterableDataset")
 
 
 def dataset_of(data: Any) -> Any:

@@ -71,7 +71,8 @@ def package_of(code: Any) -> str:
 
 def is_torch(value: Any, kind: str) -> bool:
     """Whether `value` is an instance of `kind`, a name within torch, which this doesn't import."""
-    return "torch" in sys.modules and isinstance(value, operator.attrgetter(kind)(sys.modules["torch"]))
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, operator.attrgetter(kind)(torch))
 
 
 def is_table(value: Any) -> bool:
@@ -81,7 +82,8 @@ def is_table(value: Any) -> bool:
 
 
 def is_tf_dataset(value: Any) -> bool:
-    return "tensorflow" in sys.modules and isinstance(value, sys.modules["tensorflow"].data.Dataset)
+    tensorflow = sys.modules.get("tensorflow")
+    return tensorflow is not None and isinstance(value, tensorflow.data.Dataset)
 
 
 def is_random_generator(value: Any) -> bool:
