@@ -48,6 +48,9 @@ benchmark: $(VENV)/has-test
 	$(BIN)/python benchmarks/runs.py models
 	$(BIN)/python benchmarks/runs.py empty
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/resume.py overhead
+	$(BIN)/python benchmarks/resume.py identity
+	$(BIN)/python benchmarks/resume.py sweep
 	$(BIN)/python benchmarks/fit.py watchdog
 	$(BIN)/python benchmarks/relay.py
 	$(BIN)/python benchmarks/doctor.py

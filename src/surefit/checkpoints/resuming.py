@@ -40,7 +40,7 @@ class Resumption:
         if keras.backend.backend() == "tensorflow" and saved["has_stepped"]:
             from surefit.checkpoints import tensorflow_step
 
-            if variables.difference(self._model, saved["variables"]):
+            if not variables.are_built(self._model) or variables.difference(self._model, saved["variables"]):
                 tensorflow_step.make_variables(self._model, fit.position.iterator)
         fit.files.is_muted = True
         self._announce()

@@ -45,7 +45,8 @@ class ScriptState:
         self.identity = identity | {f"{path}: {name}": text for (path, name), text in reachable.first.items()}
         self.identity |= self._start() | self._outer_settings()
 
-        self._unbuilt = {id(layer) for layer in all_layers(model) if not layer.built}
+        self._was_built = variables.are_built(model)
+        self._unbuilt: set[int] = set()
         self._compilation = keras_fit.compilation_of(model)
         self._remade: dict[Slot, str] = {}
         """The values that a rerun's first events and first trace make again."""
@@ -132,7 +133,8 @@ class ScriptState:
     def before_callbacks(self, callbacks: list[Any]) -> None:
         """Takes in what Keras has done by itself, and would do again: it has built the model, and added a History."""
         self.callbacks = callbacks
-        self._reachable.add_again("step")
+        if not self._was_built:
+            self._reachable.add_again("step")
         self._reachable.add("callbacks", self._named(callbacks))
         self._unbuilt = {id(layer) for layer in all_layers(self._model) if not layer.built}
 

@@ -39,6 +39,10 @@ def of(model: Any) -> dict[str, list[Any]]:
     return groups
 
 
+def are_built(model: Any) -> bool:
+    return all(getattr(owner, "built", True) for owner in owners(model))
+
+
 def ids(model: Any) -> set[int]:
     return {id(variable) for group in of(model).values() for variable in group}
 

@@ -10,7 +10,7 @@ from surefit.compat.hooks import Target, attributes
 
 _BASES = (keras.Sequential, keras.Function, keras.Optimizer, keras.Metric, keras.Loss, keras.callbacks.Callback)
 _WIRING = {
-    *("name", "path", "history", "params", "build", "quantize", "supports_jit", "input_spec", "output_names"),
+    *("name", "path", "built", "history", "params", "build", "quantize", "supports_jit", "input_spec", "output_names"),
     *("train_function", "test_function", "predict_function", "stop_training", "stop_evaluating", "stop_predicting"),
     *("training", "torch_params", "jit_compile", "_torch_params", "_jax_state", "_jax_state_synced"),
 }
@@ -53,18 +53,19 @@ def _bookkeeping() -> frozenset[str]:
     return frozenset(name for name in named if isinstance(name, str) and name.startswith("_"))
 
 
+@functools.lru_cache(maxsize=1024)
+def _left_out(kind: type) -> frozenset[str]:
+    names = {name for base, own in _OWN_WIRING.items() if issubclass(kind, base) for name in own}
+    names.update(name for base, name in PATHS.items() if issubclass(kind, base))
+    if issubclass(kind, keras.callbacks.Callback | keras.utils.PyDataset):
+        return frozenset({*names, "params", "_model"})
+    return _bookkeeping() | _WIRING
+
+
 def own_attributes(owner: Any) -> dict[str, Any]:
     """The attributes of one of Keras's objects that are its settings or its state."""
-    wiring = _WIRING.union(*(names for kind, names in _OWN_WIRING.items() if isinstance(owner, kind)))
-    wiring.update(name for kind, name in PATHS.items() if isinstance(owner, kind))
-    bookkeeping = _bookkeeping()
-    if isinstance(owner, keras.callbacks.Callback | keras.utils.PyDataset):
-        wiring, bookkeeping = wiring - (_WIRING - {"params"}), frozenset({"_model"})
-    found = {
-        name: value
-        for name, value in vars(owner).copy().items()
-        if name not in wiring and name not in bookkeeping and not name.startswith("_self_")
-    }
+    left_out = _left_out(owner.__class__)
+    found = {name: part for name, part in vars(owner).copy().items() if name not in left_out and name[:6] != "_self_"}
     if isinstance(owner, keras.Layer):
         found |= {"trainable": owner.trainable, "(dtype)": owner.dtype_policy.name, "(layers)": list(owner._layers)}
         found["(variables)"] = [*owner._trainable_variables, *owner._non_trainable_variables, *owner._seed_generators]

@@ -55,7 +55,7 @@ class Describer:
 
     def _describe(self, value: Any) -> str:
         if value is None or type(value) in (bool, int, float, complex, str):
-            return self._scalar(value)
+            return (type(value) is int and self._refer(value)) or self._scalar(value)
         if (text := self._refer(value)) is not None:
             return text
         if id(value) in self._enclosing:

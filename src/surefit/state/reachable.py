@@ -5,7 +5,6 @@ change are its state, which a checkpoint holds and a rerun puts back into the sa
 """
 
 import collections
-import contextlib
 import random
 import sys
 import types
@@ -69,7 +68,7 @@ class Scope:
             owner[name] = value
         elif isinstance(owner, types.FunctionType) and name in owner.__code__.co_freevars:
             (owner.__closure__ or ())[owner.__code__.co_freevars.index(name)].cell_contents = value
-        elif name == "trainable" or name[:2] == "__" or isinstance(owner, type) or not hasattr(owner, "__dict__"):
+        elif name[:2] == "__" or isinstance(owner, type) or not hasattr(owner, "__dict__"):
             setattr(owner, name, value)
         else:
             vars(owner)[name] = value
@@ -152,6 +151,8 @@ class Reachable:
         return scope
 
     def _refer(self, value: Any) -> str | None:
+        if type(value) is int:  # keras-hub, for one, keeps its layers' addresses
+            return f"the id of {self._by_id[value].path}" if value in self._by_id else None
         if id(value) in self._variables:
             return "a variable of the model"
         if scope := self._by_id.get(id(value)):
@@ -242,6 +243,7 @@ class Reachable:
     def restore(self, saved: Tree) -> list[Slot]:
         """Sets the saved values, and returns those that it couldn't."""
         failed, decoder = [], values.Decoder(lambda path: self._scopes[path].owner)
+        self._set_trainable(saved)  # first, since a new optimizer is built for what is trainable
         for path, named in saved.items():
             if not (scope := self._scopes.get(path)):  # in a job, rank 0 alone may have a callback
                 continue
@@ -254,7 +256,6 @@ class Reachable:
                         self._always_saved.add((path, name))
                 except Exception:
                     failed.append((path, name))
-        self._set_trainable(saved)
         return failed
 
     def _set_trainable(self, saved: Tree) -> None:
@@ -262,9 +263,8 @@ class Reachable:
         if any("trainable" in named for named in saved.values()):
             for path, scope in self._scopes.items():
                 if isinstance(scope.owner, keras.Layer):
-                    with contextlib.suppress(KeyError):
-                        first = self.first[path, "trainable"] == "True"
-                        scope.owner.trainable = saved.get(path, {}).get("trainable", first)
+                    first = self.first[path, "trainable"] == "True"
+                    scope.owner.trainable = saved.get(path, {}).get("trainable", first)
 
 
 def _can_be_set(slot: Slot) -> bool:

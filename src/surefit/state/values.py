@@ -116,12 +116,19 @@ def is_a_scope(value: Any) -> bool:
         return is_scripts_own(value.__globals__.get("__name__"))
     if isinstance(value, type):
         return is_scripts_own(value.__module__) and not issubclass(value, enum.Enum)
-    if isinstance(value, (*_CONTAINERS, tuple, enum.Enum, np.ndarray, io.IOBase)) or is_outside_the_result(kind):
+    return _has_scopes(kind)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_scopes(kind: type) -> bool:
+    if issubclass(kind, (*_CONTAINERS, tuple, enum.Enum, np.ndarray, io.IOBase)) or is_outside_the_result(kind):
         return False
-    if isinstance(value, (*keras_objects.KINDS, types.SimpleNamespace)) or is_scripts_own(kind.__module__):
+    if issubclass(kind, (*keras_objects.KINDS, types.SimpleNamespace)) or is_scripts_own(kind.__module__):
         return True
-    torchs = ("nn.Module", "utils.data.Dataset", "utils.data.Sampler", "utils.data.DataLoader")
-    return kind.__name__ == "Namespace" or any(is_torch(value, name) for name in torchs)
+    torchs = {"Module", "Dataset", "Sampler", "DataLoader"}
+    return kind.__name__ == "Namespace" or any(
+        package_of(one) == "torch" and one.__name__ in torchs for one in kind.mro()
+    )
 
 
 def closure_of(function: types.FunctionType) -> dict[str, Any]:
