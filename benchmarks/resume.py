@@ -83,9 +83,7 @@ def overhead():
 def identity():
     pairs = zip(measured("identity"), measured("identity", has_checkpoints=False), strict=True)
     (small, _), (large, grown) = ([own - peer for own, peer in zip(*pair, strict=True)] for pair in pairs)
-    print(
-        f"2 GB: {large:.2f} s and {grown:.0f} MB, {large / small:.1f} times 200 MB's; the targets are 1 s, no copy and 11"
-    )
+    print(f"2 GB: {large:.2f} s and {grown:.0f} MB, {large / small:.1f} times 200 MB's; targets: 1 s, no copy, 11")
     return large < 1 and grown < 100 and large <= 11 * small
 
 

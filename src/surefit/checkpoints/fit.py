@@ -242,6 +242,7 @@ class Fit:
         keras_fit.return_state(model)
         changes, lost = state.save("step", "callbacks", is_finished=is_finished)
         data = self.position.save(self._epoch, is_inside_pass=not is_finished)
+        lost += [] if is_finished else self.position.beyond_saving()
         is_unseeded = self._data_is_unseeded()
         return {
             "identity": state.identity,

@@ -15,6 +15,7 @@ from surefit.checkpoints.script_state import ScriptState
 from surefit.checkpoints.streams import MismatchError, ReadError
 from surefit.compat import keras_fit
 from surefit.state import digests, loaders, randomness, values
+from surefit.state.reachable import Slot
 from surefit.state.values import Tree
 
 
@@ -38,6 +39,18 @@ class Position:
         self._pass: Tree = {}
         """How this pass began."""
         self._batches_read = 0
+        self._shared: dict[Slot, str] | None = None
+
+    @property
+    def _is_in_background(self) -> bool:
+        """Whether another thread reads the data, some batches ahead of the steps."""
+        has_code = self._has_dataset or self.is_stream
+        return has_code and (keras.backend.backend() == "tensorflow" or keras_fit.has_workers(self.iterator))
+
+    def beyond_saving(self) -> list[str]:
+        """What a fit that goes on within this pass would get wrong."""
+        has_begun = self.is_stream or keras_fit.reads_done(self.iterator)
+        return self._script.changed_while_shared(self._shared) if self._is_in_background and has_begun else []
 
     @functools.cached_property
     def is_stream(self) -> bool:
@@ -56,6 +69,7 @@ class Position:
     def begin_pass(self, epoch: int) -> None:
         self._pass = {}  # if the next line fails, no checkpoint is taken with the last pass's state
         self._pass, self._batches_read = self._beginning(epoch), 0
+        self._shared = self._script.shared_with_data() if self._is_in_background else None
 
     def _beginning(self, epoch: int) -> Tree:
         carried = [values.Encoder().encode(batch) for batch in keras_fit.carried_batches(self.iterator)]
@@ -134,7 +148,7 @@ class Position:
         now = randomness.save()
         drawn_by_data = randomness.differing(began["state"]["random"], now)
         drawn_all_along = randomness.differing(after_first_read, now)
-        in_background = keras.backend.backend() == "tensorflow" or keras_fit.has_workers(self.iterator)
+        in_background = self._is_in_background
         has_state = bool(drawn_by_data or self._script.has_changed("data") if self._has_dataset else drawn_all_along)
         spans_epochs = began["epoch"] != epoch
         if (in_background or is_one_ahead) and spans_epochs and has_state:

@@ -153,6 +153,16 @@ class ScriptState:
         remade = (self._traced or {}) if is_finished else self._remade
         return saved, [_name(slot) for slot, text in lost.items() if remade.get(slot) != text]
 
+    def shared_with_data(self) -> dict[Slot, str]:
+        """A description of each value that both the data and other code reach."""
+        return self._reachable.now("data", only=self._reachable.is_shared)
+
+    def changed_while_shared(self, since: dict[Slot, str] | None) -> list[str]:
+        """Names those that have changed, by default since the start. Reading ahead hides who changed them."""
+        earlier = self._reachable.first if since is None else since
+        changed = (slot for slot, text in self.shared_with_data().items() if text != earlier.get(slot))
+        return [f"{_name(slot)}, which data that is read ahead shares with other code" for slot in changed]
+
     def has_changed(self, part: Part) -> bool:
         return bool(self._reachable.now(part).items() - self._reachable.first.items())
 

@@ -161,7 +161,7 @@ def tap_batches(iterator: Any, new_pass: Callable[[], Callable[[Any], None]]) ->
             from surefit.compat import tensorflow_data
 
             return tensorflow_data.with_fingerprints(batches, note)
-        return _noting(batches, note)
+        return _noting(iter(batches), note)  # now, since opening a DataLoader draws a seed
 
     setattr(owner, name, open_pass)
 

@@ -22,6 +22,7 @@ _OWN_WIRING = {
         *("_profiler_started", "_train_dir", "_val_dir", "_log_write_dir", "log_dir"),
     },
 }
+_TORCH_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 PATHS = {keras.callbacks.CSVLogger: "filename", keras.callbacks.ModelCheckpoint: "filepath"}
 """The attributes that say where a callback writes. They often hold the time, and decide no result."""
 
@@ -69,6 +70,7 @@ def own_attributes(owner: Any) -> dict[str, Any]:
     if isinstance(owner, keras.Layer):
         found |= {"trainable": owner.trainable, "(dtype)": owner.dtype_policy.name, "(layers)": list(owner._layers)}
         found["(variables)"] = [*owner._trainable_variables, *owner._non_trainable_variables, *owner._seed_generators]
+        found["(hooks)"] = torch_hooks(owner)
         found |= {"_parameters": own} if (own := vars(owner).get("_parameters")) else {}
         found |= {"_buffers": own} if (own := vars(owner).get("_buffers")) else {}
     elif isinstance(owner, keras.Optimizer):
@@ -80,6 +82,10 @@ def own_attributes(owner: Any) -> dict[str, Any]:
     if isinstance(owner, keras.Function):
         found["(graph)"] = _graph_of(owner)
     return found
+
+
+def torch_hooks(module: Any) -> list[Any]:
+    return [hook for name in _TORCH_HOOKS for hook in vars(module).get(name, {}).values()]
 
 
 def _graph_of(function: Any) -> list[Any]:

@@ -22,7 +22,7 @@ from surefit.state.unseeded import Unseeded
 from surefit.state.values import MISSING, Tree
 
 Part = Literal["step", "data", "callbacks"]
-"""What reaches a scope first: the model's step, the data, or only the callbacks."""
+"""What reaches a value. Several may."""
 Slot = tuple[str, str]
 """A scope's path, and a name in it."""
 
@@ -40,14 +40,13 @@ class Scope:
 
     path: str
     owner: Any
-    part: Part
-    named: set[str] = field(default_factory=set)
-    """Of a module, the names that the code uses."""
+    named: dict[Part, set[str]] = field(default_factory=dict)
+    """The parts that reach it, and of a module the names that each one's code uses."""
 
     def read(self) -> dict[str, Any]:
         owner = self.owner
         if isinstance(owner, dict):  # a module's globals
-            return {name: owner[name] for name in sorted(self.named) if name in owner}
+            return {name: owner[name] for name in sorted(set().union(*self.named.values())) if name in owner}
         if isinstance(owner, types.FunctionType):
             defaults = {"__defaults__": owner.__defaults__, "__kwdefaults__": owner.__kwdefaults__}
             return {"(code)": owner.__code__, **values.closure_of(owner), **defaults, **vars(owner)}
@@ -60,7 +59,17 @@ class Scope:
         found = {name: getattr(owner, name) for name in slots if hasattr(owner, name)} | getattr(owner, "__dict__", {})
         if values.is_torch(owner, "nn.Module") or values.is_torch(owner, "utils.data.DataLoader"):
             found = {name: part for name, part in found.items() if not any(one in name for one in _TORCH_BOOKKEEPING)}
+            found["(hooks)"] = keras_objects.torch_hooks(owner)
         return {"(class)": type(owner), **found}
+
+    def read_by(self, parts: Collection[Part]) -> dict[str, Any]:
+        named = [names for part, names in self.named.items() if part in parts]
+        found = self.read() if named else {}
+        return (
+            {name: found[name] for name in found if any(name in one for one in named)}
+            if type(self.owner) is dict
+            else found
+        )
 
     def write(self, name: str, value: Any) -> None:
         owner = self.owner
@@ -87,14 +96,13 @@ class Reachable:
         self.describe = Describer(self._refer, unseeded)
         self._scopes: dict[str, Scope] = {}
         self._by_id: dict[int, Scope] = {}
-        self._waiting = collections.deque[Scope]()
+        self._waiting = collections.deque[tuple[Scope, Part]]()
         self._finding: tuple[str, Part] | None = None
         """The path and the part for the scopes that turn up. None once the walk is over."""
         self.first: dict[Slot, str] = {}
         """The description of each value when it was first seen."""
         self._places: dict[Slot, values.Places] = {}
-        self._parts: dict[Slot, Part] = {}
-        """The part of each global, since several parts use one module."""
+        self._walked: set[tuple[Slot, Part]] = set()
         self._always_saved: set[Slot] = set()
         self.by_chance: set[Part] = set()
         """The parts with a value that chance has decided."""
@@ -110,19 +118,20 @@ class Reachable:
                 self._enter(path, root, part)
         described = {name: self._walk(name, value, part) for name, value in (constants or {}).items()}
         while self._waiting:
-            scope = self._waiting.popleft()
+            scope, part = self._waiting.popleft()
             if isinstance(scope.owner, types.FunctionType):
-                self._enter_globals(scope.owner.__code__, scope.owner.__globals__, scope.part)
-            for name, value in scope.read().items():
-                if (slot := (scope.path, name)) not in self.first:
-                    self._note(slot, value, self._walk(".".join(slot), value, self.part_of(slot)))
+                self._enter_globals(scope.owner.__code__, scope.owner.__globals__, part)
+            for name, value in scope.read_by([part]).items():
+                if (slot := (scope.path, name), part) not in self._walked:
+                    self._walked.add((slot, part))
+                    self._note(slot, value, self._walk(".".join(slot), value, part), part)
         return described
 
     def add_again(self, part: Part) -> None:
         """Takes the present values of `part` as its first, as when Keras has built the model."""
         self._variables = self._own_variables()
-        self.first = {slot: text for slot, text in self.first.items() if self.part_of(slot) != part}
-        self._waiting.extend(scope for scope in self._scopes.values() if scope.part == part)
+        self._walked = {walked for walked in self._walked if walked[1] != part}
+        self._waiting.extend((scope, part) for scope in self._scopes.values() if part in scope.named)
         self.add(part, {})
 
     def _walk(self, path: str, value: Any, part: Part) -> str:
@@ -135,20 +144,26 @@ class Reachable:
             self.by_chance.add(part)
         return text
 
-    def _note(self, slot: Slot, value: Any, text: str) -> None:
+    def _note(self, slot: Slot, value: Any, text: str, part: Part) -> None:
         self.first[slot], self._places[slot] = text, values.places_in(value)
         # A rerun calls the callbacks' first events again, and may then hold another value than either run began with.
         is_small = text == "[]" or (isinstance(value, int | float | str | None) and text != "a time")
         is_in_use = self.describe.has_met_chance or self.describe.has_met_generator
-        if _can_be_set(slot) and (is_in_use or (is_small and self.part_of(slot) != "step")):
+        if _can_be_set(slot) and (is_in_use or (is_small and part != "step")):
             self._always_saved.add(slot)
 
     def _enter(self, path: str, owner: Any, part: Part) -> Scope:
         numbered = (f"{path} {number}" for number in range(2, sys.maxsize))
         unique = path if path not in self._scopes else next(one for one in numbered if one not in self._scopes)
-        scope = self._scopes[unique] = self._by_id[id(owner)] = Scope(unique, owner, part)
-        self._waiting.append(scope)
+        scope = self._scopes[unique] = self._by_id[id(owner)] = Scope(unique, owner)
+        self._reach(scope, part)
         return scope
+
+    def _reach(self, scope: Scope, part: Part) -> None:
+        is_the_models = "step" in scope.named and isinstance(scope.owner, keras.Layer | keras.Optimizer)
+        if part not in scope.named and not is_the_models:
+            scope.named[part] = set()
+            self._waiting.append((scope, part))
 
     def _refer(self, value: Any) -> str | None:
         if type(value) is int:  # keras-hub, for one, keeps its layers' addresses
@@ -156,6 +171,8 @@ class Reachable:
         if id(value) in self._variables:
             return "a variable of the model"
         if scope := self._by_id.get(id(value)):
+            if self._finding:
+                self._reach(scope, self._finding[1])
             return scope.path
         frame = value.gi_frame if isinstance(value, types.GeneratorType) else None
         if self._finding and frame and values.is_scripts_own(frame.f_globals.get("__name__")):
@@ -189,13 +206,13 @@ class Reachable:
 
     def _name_in(self, namespace: dict[str, Any], names: Collection[str], part: Part) -> None:
         scope = self._by_id.get(id(namespace)) or self._enter(str(namespace.get("__name__")), namespace, part)
-        if new := set(names) - scope.named:
-            scope.named |= new
-            self._waiting.append(scope)
-            self._parts |= {(scope.path, name): part for name in new}
+        if new := set(names) - scope.named.setdefault(part, set()):
+            scope.named[part] |= new
+            self._waiting.append((scope, part))
 
-    def part_of(self, slot: Slot) -> Part:
-        return self._parts.get(slot) or self._scopes[slot[0]].part
+    def is_shared(self, slot: Slot) -> bool:
+        """Whether both the data and other code reach a value."""
+        return (slot, "data") in self._walked and any((slot, part) in self._walked for part in ("step", "callbacks"))
 
     def scope_of(self, slot: Slot) -> Scope:
         return self._scopes[slot[0]]
@@ -216,12 +233,10 @@ class Reachable:
     def _values(self, parts: Collection[Part]) -> Iterator[tuple[Slot, Any]]:
         self._variables = self._own_variables()
         for path, scope in self._scopes.items():
-            if scope.part in parts or isinstance(scope.owner, dict):
-                slots = (((path, name), value) for name, value in scope.read().items())
-                yield from ((slot, value) for slot, value in slots if self.part_of(slot) in parts)
+            yield from (((path, name), value) for name, value in scope.read_by(parts).items())
 
-    def now(self, *parts: Part) -> dict[Slot, str]:
-        return {slot: self.describe(value) for slot, value in self._values(parts)}
+    def now(self, *parts: Part, only: Callable[[Slot], bool] = bool) -> dict[Slot, str]:
+        return {slot: self.describe(value) for slot, value in self._values(parts) if only(slot)}
 
     def save(self, *parts: Part, all_of_it: bool = False) -> tuple[Tree, dict[Slot, str]]:
         """Returns the values that have changed, by path and name, and the description of each that can't be held."""
