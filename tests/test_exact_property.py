@@ -81,3 +81,17 @@ def test_every_call_gives_one_devices_numbers(seed):
         return results, model.get_weights()
 
     assert_exact(work, devices, tolerance=1e-4, tolerated=() if ON_JAX else ["layer-runs-whole"])
+
+
+def test_float16_skips_the_steps_that_one_device_skips():
+    def work():
+        x = np.random.rand(64, 8).astype("float32")
+        model = keras.Sequential([keras.Input((8,)), layers.Dense(16, "relu", dtype="mixed_float16"), layers.Dense(1)])
+        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01)), "mse")
+        history = model.fit(x, x.sum(1), 32, epochs=4, shuffle=False, verbose=0).history
+        steps = int(model.optimizer.inner_optimizer.iterations)
+        assert 0 < steps < 8
+        return history, steps
+
+    findings = {"jax": [], "tensorflow": ["layer-runs-whole"], "torch": ["float16-not-split"]}
+    assert_exact(work, 2, findings[keras.backend.backend()], tolerance=3e-3)

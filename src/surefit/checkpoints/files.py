@@ -48,7 +48,8 @@ class WrittenFiles:
         """The paths, with the latest last."""
         self._appended: dict[str, list[tuple[int, bytes]]] = {}
         self._open = weakref.WeakSet[Any]()
-        self._process = os.getpid()
+        self._process: int | None = os.getpid()
+        """The process of the fit, while that runs. A module that was imported meanwhile may keep the hook on `open`."""
         self.is_muted = False
         """Whether what is appended is dropped, as when a rerun repeats the events that begin a fit and an epoch."""
 
@@ -102,7 +103,7 @@ class WrittenFiles:
             if self.is_muted:
                 return len(data)
             count = os.write(descriptor, data)
-            if path not in self._replaced:
+            if path not in self._replaced and os.getpid() == self._process:
                 self._note(path, os.lseek(descriptor, 0, os.SEEK_CUR) - count, bytes(data[:count]))
             return count
 
@@ -116,6 +117,7 @@ class WrittenFiles:
 
     def _release(self) -> None:
         self.flush()
+        self._process = None
         for file in list(self._open):
             with contextlib.suppress(ValueError):  # it is detached
                 vars(_raw(file)).pop("write", None)

@@ -264,16 +264,3 @@ def test_a_gradient_from_one_result_of_a_model_to_another():
         return model.train_on_batch(normal(7, *ROW), normal(7, 1), return_dict=True), model.get_weights()
 
     assert_exact(work)
-
-
-def test_float16_skips_the_steps_that_one_device_skips():
-    def work():
-        x = np.random.rand(64, 8).astype("float32")
-        model = keras.Sequential([keras.Input((8,)), layers.Dense(16, "relu", dtype="mixed_float16"), layers.Dense(1)])
-        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01)), "mse")
-        history = model.fit(x, x.sum(1), 32, epochs=4, shuffle=False, verbose=0).history
-        steps = int(model.optimizer.inner_optimizer.iterations)
-        assert 0 < steps < 8
-        return history, steps
-
-    assert_exact(work, 2, ["layer-runs-whole"], tolerance=3e-3)

@@ -264,19 +264,6 @@ def test_a_layer_for_whose_whole_batch_there_is_no_memory_is_split():
     assert results_in_job(3, lambda: train(ROW, lambda: Custom(needy), rows=9, batch_size=9))[1] == []
 
 
-def test_float16_skips_the_steps_that_one_device_skips():
-    def work():
-        x = np.random.rand(64, 8).astype("float32")
-        model = keras.Sequential([keras.Input((8,)), layers.Dense(16, "relu", dtype="mixed_float16"), layers.Dense(1)])
-        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01)), "mse")
-        history = model.fit(x, x.sum(1), 32, epochs=4, shuffle=False, verbose=0).history
-        steps = int(model.optimizer.inner_optimizer.iterations)
-        assert 0 < steps < 8
-        return history, steps
-
-    assert_exact(work, 2, ["float16-not-split"], tolerance=3e-3)
-
-
 def test_a_loss_may_ask_another_model():
     def work():
         teacher, student = (chain(keras.Input(ROW), layers.Dense(1)) for _ in range(2))
