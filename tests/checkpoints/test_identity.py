@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 
 import keras
 import numpy as np
@@ -72,6 +73,16 @@ def trained(tmp_path_factory):
         ("seed(1)", "seed(2)", "seed was"),
         ("class Scaled", "wide[1001, 7] = 0.01\nclass Scaled", "wide was"),
         ("class Scaled", "words[501] = 'worse'\nclass Scaled", "words was"),
+        (
+            "    model.compile(",
+            "    model.layers[1].kernel.trainable = False\n    model.compile(",
+            "rules of variables",
+        ),
+        (
+            '"sgd", loss)',
+            '"sgd", loss); model.optimizer.exclude_from_weight_decay(var_names=["bias"])',
+            "without decay",
+        ),
         ("fit(X, Y", "fit(X, -Y", "y was"),
         (
             '    model.compile("sgd"',
@@ -94,20 +105,40 @@ def test_an_edit_that_can_not_matter_keeps_the_result(trained, old, new):
     assert steps_trained() == 0
 
 
-def test_a_changed_file_that_the_data_names_trains_anew(tmp_path):
+def test_a_changed_file_that_the_data_names_trains_anew(tmp_path, monkeypatch):
     class FromFile(Augmented):
         def __getitem__(self, index):
-            return np.load(self.file)[index::4][:5], Y[index::4][:5]
+            return np.load(f"rows/{self.file}.npy")[index::4][:5], Y[index::4][:5]
 
     def script(stop):
         data = FromFile()
-        data.file = tmp_path / "x.npy"
+        data.file = "x"
         return small_model().fit(data, verbose=0, callbacks=[stop]).history
 
-    np.save(tmp_path / "x.npy", X)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows").mkdir()
+    np.save("rows/x.npy", X)
     rerun(tmp_path / "run", script)
-    np.save(tmp_path / "x.npy", X + 1)
-    assert "x.npy has changed" in trains_anew(tmp_path / "run", script)
+    np.save("rows/x.npy", X + 1)
+    assert "rows has changed" in trains_anew(tmp_path / "run", script)
+
+
+def test_a_module_that_a_schedule_imports_counts_before_it_is_imported(tmp_path, monkeypatch):
+    def script(stop):
+        def schedule(epoch):
+            from rates_to_try import RATE
+
+            return RATE
+
+        sys.modules.pop("rates_to_try", None)
+        callbacks = [stop, keras.callbacks.LearningRateScheduler(schedule)]
+        return small_model().fit(X, Y, 11, verbose=0, callbacks=callbacks).history
+
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "rates_to_try.py").write_text("RATE = 0.1")
+    rerun(tmp_path / "run", script)
+    (tmp_path / "rates_to_try.py").write_text("RATE = 0.01")
+    assert "rates_to_try.py has changed" in trains_anew(tmp_path / "run", script)
 
 
 def sweep(rates):

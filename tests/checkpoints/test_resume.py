@@ -10,6 +10,7 @@ import time
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from resuming import (
     Augmented,
@@ -261,6 +262,19 @@ def test_what_callbacks_did_to_the_script_comes_back(tmp_path, stops):
     if not stops:
         rerun(tmp_path, script)
     assert_resumes(tmp_path, script, *stops)
+
+
+def test_a_table_that_a_callback_fills_comes_back(tmp_path):
+    def script(stop):
+        table = pd.DataFrame({"loss": [0.0]})
+
+        def note(epoch, logs):
+            table.loc[epoch] = logs["loss"]
+
+        small_model().fit(X, Y, 11, 3, verbose=0, callbacks=[stop, keras.callbacks.LambdaCallback(on_epoch_end=note)])
+        return table.to_numpy(), list(table.index)
+
+    assert_resumes(tmp_path, script, (0, 2, 0))
 
 
 def test_an_iterator_that_a_callback_advances_makes_the_fit_train_anew(tmp_path):

@@ -258,6 +258,7 @@ DYING = """
 """
 
 
+@pytest.mark.thorough
 def test_a_run_that_is_terminated_and_killed_ends_as_an_uninterrupted_one(tmp_path, script):
     path, folder = script(DYING), tmp_path / "run"
 

@@ -41,6 +41,7 @@ STREAMS = {
     "validation": lambda: {"x": X, "y": Y, "batch_size": 8, "validation_data": drawn(1), "validation_steps": 2},
     "grain": lambda: {"x": from_grain(), "steps_per_epoch": 3},
 }
+QUICK = "generator", "reshuffled", "validation"
 
 
 def fit_on(kind, epochs=3):
@@ -52,7 +53,9 @@ def fit_on(kind, epochs=3):
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out of data")
-@pytest.mark.parametrize("kind", STREAMS)
+@pytest.mark.parametrize(
+    "kind", [one if one in QUICK else pytest.param(one, marks=pytest.mark.thorough) for one in STREAMS]
+)
 def test_a_stream_resumes_at_its_step(tmp_path, kind):
     if kind == "validation" and keras.backend.backend() == "tensorflow":
         pytest.skip("stock Keras drops what it has read ahead of each validation, so no two runs agree")

@@ -73,11 +73,13 @@ def test_other_data_stops_both_nodes_for_good(job, script):
 
 
 @pytest.mark.thorough
-def test_a_checkpoint_of_other_data_is_refused_on_both_nodes(job):
-    for status in (0, 2):  # each job draws a seed of its own
+def test_a_checkpoint_of_other_data_is_passed_over_on_both_nodes(job):
+    for _ in range(2):  # each job draws a seed of its own
         nodes = job.pair(*DEVICES, "--checkpoint-dir", "saved", TRAINING)
-        assert statuses(nodes) == [status] * 2
-    assert [node.report.codes for node in nodes] == [["distribution-replaced"] * ON_JAX + ["checkpoint-mismatch"]] * 2
+        assert statuses(nodes) == [0, 0]
+    assert "fit-trains-anew" in nodes[0].report.codes
+    assert [usage["rows"] is None for usage in nodes[1].report["device_usage"]][:: int(DEVICES[1])] == [True, False]
+    assert_as_on_one_device(job.folder)
 
 
 @pytest.mark.thorough

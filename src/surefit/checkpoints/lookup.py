@@ -75,4 +75,7 @@ def _what_changed(store: CheckpointStore, wanted: Wanted) -> str | None:
     """The differences from the most similar fit of an earlier run that this run hasn't come to."""
     others = [one for one in store.unclaimed_identities(_MOST_COMPARED) if one != wanted.identity]
     nearest = min(others, key=lambda one: len(one.items() ^ wanted.identity.items()), default=None)
-    return None if nearest is None else configuration.difference(nearest, wanted.identity)
+    if nearest is None:
+        return None
+    difference = configuration.difference(nearest, wanted.identity)
+    return f"no checkpoint is of this fit; beside the most similar one,\n{difference}"

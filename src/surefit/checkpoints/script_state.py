@@ -1,6 +1,7 @@
 """What a fit is, and what it has done to the script: the identity and the changes of all that it can reach."""
 
 import collections
+import os
 import sys
 import types
 from pathlib import Path
@@ -12,12 +13,13 @@ from surefit.checkpoints import variables
 from surefit.compat import keras_fit, keras_objects
 from surefit.compat.keras_common import all_layers
 from surefit.compat.script_code import find_script_code
-from surefit.state import digests, randomness, unseeded, values
+from surefit.state import code, digests, randomness, unseeded, values
 from surefit.state.reachable import Part, Reachable, Slot
 from surefit.state.values import Tree
 
 Identity = dict[str, str]
 
+_LONGEST_PATH = 256
 _DECIDE_NOTHING = ("verbose", "callbacks", "epochs")  # but for `epochs`, which `lookup` compares
 
 
@@ -35,13 +37,16 @@ class ScriptState:
         layers = {f"layer {number}": layer for number, layer in enumerate(all_layers(model)[1:], 1)}
         roots = {"model": model, **layers, **({"optimizer": model.optimizer} if model.optimizer else {})}
         identity = reachable.add("step", roots, keras_fit.compile_arguments(model))
-        reachable.describe.skips_orders, reachable.describe.paths = bool(self.unseeded_generators), []
+        reachable.describe.is_in_data, reachable.describe.is_unseeded = True, bool(self.unseeded_generators)
         identity |= reachable.add("data", {}, {k: v for k, v in arguments.items() if k not in _DECIDE_NOTHING})
-        reachable.describe.skips_orders = False
+        reachable.describe.is_in_data = False
         self._has_data_code = bool(find_script_code(arguments["x"], arguments["validation_data"]))
-        self.inputs = _digests_of_files(reachable.describe.paths, folder)
-        """A digest of the files that the data names."""
+        named = (text for part in ("step", "data") for text in reachable.texts[part] if len(text) < _LONGEST_PATH)
+        paths = [*reachable.describe.paths, *([text] for text in named if os.path.exists(text))]  # noqa: PTH110
         identity |= reachable.add("callbacks", self._named(self.callbacks), {"callbacks": self._own(self.callbacks)})
+        paths += [[source] for source in map(code.own_source, reachable.imports) if source]
+        self.inputs = _digests_of_files(paths, folder)
+        """A digest of each file or folder that the step or the data names, or that a function imports."""
         self.identity = identity | {f"{path}: {name}": text for (path, name), text in reachable.first.items()}
         self.identity |= self._start() | self._outer_settings()
 
@@ -68,7 +73,8 @@ class ScriptState:
 
     def _start(self) -> Identity:
         """The weights and the random states from which the fit starts, where the script has fixed them."""
-        start = {"backend": keras.backend.backend()}
+        settings = ("backend", "epsilon", "floatx", "image_data_format", "max_epochs", "max_steps_per_epoch")
+        start = {name: str(getattr(keras.config, name, str)()) for name in settings}
         for group, listed in variables.of(self._model).items():
             for number, variable in enumerate(listed if group != "metrics" else (), 1):
                 array = values.copy_to_host(variable)
@@ -91,6 +97,9 @@ class ScriptState:
         }
         found = {name: self._reachable.describe(named[name]) for name in named if is_a_value[name] and "." in name}
         kinds = {name: _split_path(path)[1] for name, path in self._paths().items()}
+        if {"environ", "getenv"} & self._reachable.names:  # a callback's may only say when to stop, or where to log
+            read = self._reachable.texts["step"] & os.environ.keys()
+            found |= {f"${name}": digests.of_text(os.environ[name]) for name in read}
         return found | {f"{name}: its file": kind for name, kind in kinds.items()}
 
     def _paths(self) -> dict[str, str]:

@@ -43,8 +43,9 @@ def are_built(model: Any) -> bool:
     return all(getattr(owner, "built", True) for owner in owners(model))
 
 
-def ids(model: Any) -> set[int]:
-    return {id(variable) for group in of(model).values() for variable in group}
+def ids(model: Any) -> dict[int, int]:
+    """Each variable's position, by its `id`."""
+    return {id(variable): at for at, variable in enumerate(itertools.chain.from_iterable(of(model).values()))}
 
 
 def _held(holders: list[Any]) -> list[Any]:

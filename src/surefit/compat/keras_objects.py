@@ -70,12 +70,16 @@ def own_attributes(owner: Any) -> dict[str, Any]:
     if isinstance(owner, keras.Layer):
         found |= {"trainable": owner.trainable, "(dtype)": owner.dtype_policy.name, "(layers)": list(owner._layers)}
         found["(variables)"] = [*owner._trainable_variables, *owner._non_trainable_variables, *owner._seed_generators]
+        found["(rules of variables)"] = [
+            (one.trainable != owner.trainable, one.regularizer, one.constraint, one.overwrite_with_gradient)
+            for one in owner._trainable_variables
+        ]
         found["(hooks)"] = torch_hooks(owner)
         found |= {"_parameters": own} if (own := vars(owner).get("_parameters")) else {}
         found |= {"_buffers": own} if (own := vars(owner).get("_buffers")) else {}
     elif isinstance(owner, keras.Optimizer):
         found |= {"_learning_rate": vars(owner).get("_learning_rate"), "(variables)": list(owner.variables)}
-        found["(without decay)"] = len(vars(owner).get("_exclude_from_weight_decay", ()))
+        found["(without decay)"] = vars(owner).get("_exclude_from_weight_decay")
         found["(pattern without decay)"] = vars(owner).get("_exclude_from_weight_decay_pattern")
     elif isinstance(owner, keras.Metric):
         found |= {"(name)": owner.name, "(variables)": list(owner.variables)}

@@ -75,12 +75,12 @@ class Usage(Feature):
             self._send()
 
     def _own_devices(self) -> list[str]:
-        """The devices on offer to this process. In a job, the host's processes have equal parts."""
+        """The devices on offer to this process. In a job, the processes have equal parts of all hosts' devices."""
         devices, member = self._journal.devices, self._member
         if member is None:
             return devices
-        count = len(devices) // member.local_size
-        return devices[member.local_rank * count : (member.local_rank + 1) * count]
+        count = len(devices) // member.size
+        return devices[member.rank * count : (member.rank + 1) * count]
 
     def _devices(self) -> list[str]:
         """The devices to report on. Until a step has been taken, nothing is known of any."""

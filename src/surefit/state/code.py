@@ -6,6 +6,7 @@ import inspect
 import sys
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from surefit.state import digests
@@ -39,6 +40,11 @@ def names(code: types.CodeType) -> frozenset[str]:
     """All attributes, globals and modules that `code` names, also by a string as for `getattr`."""
     found = (name for one in _with_inner(code) for name in (*one.co_names, *one.co_consts))
     return frozenset(name for name in found if isinstance(name, str))
+
+
+@functools.lru_cache(maxsize=4096)
+def texts(code: types.CodeType) -> frozenset[str]:
+    return frozenset(text for one in _with_inner(code) for text in one.co_consts if isinstance(text, str))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -103,3 +109,9 @@ def _loops(code: types.CodeType) -> list[tuple[int, int, list[str]]]:
         elif "BACKWARD" in step.opname and next(one for one in steps if one.offset >= step.argval).opname != "FOR_ITER":
             loops.append((step.argval, step.offset, []))
     return loops
+
+
+def own_source(module: str) -> str | None:
+    """The file or package of `module` if it lies beside the script, whether or not it has been imported."""
+    top = Path(sys.path[0] if sys.path else "", module.partition(".")[0])
+    return next((str(path) for path in (top.with_name(f"{top.name}.py"), top) if module and path.exists()), None)

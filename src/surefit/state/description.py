@@ -1,6 +1,7 @@
 """Describes any value by a short text, which is the same in two runs if the value is."""
 
 import collections
+import copyreg
 import datetime
 import enum
 import functools
@@ -39,8 +40,9 @@ class Describer:
         self._library_objects = self._library_depth = 0
         self._started = _process_start()
         self._lasting: dict[int, tuple[Any, str]] = {}
-        self.skips_orders = False
-        """Whether an order of rows counts as unseeded, as a data set's shuffled indices are in such a script."""
+        self.is_in_data = False
+        self.is_unseeded = False
+        """Whether an order of rows in the data counts as chance's, as a data set's shuffled indices then are."""
         self.has_met_chance = self.has_met_generator = False
         self.files: dict[int, Any] = {}
         """The open files."""
@@ -89,7 +91,7 @@ class Describer:
 
     def _note_paths(self, texts: Any) -> None:
         first = os.fsdecode(texts[0]) if isinstance(texts[0], str | bytes | os.PathLike) else ""
-        if ("/" in first or "." in first) and os.path.exists(first):  # noqa: PTH110  # this one never raises
+        if (self.is_in_data or "/" in first or "." in first) and os.path.exists(first):  # noqa: PTH110  # this one never raises
             self.paths.append([os.fsdecode(text) for text in texts if isinstance(text, str | bytes | os.PathLike)])
 
     def _object(self, value: Any) -> str:
@@ -141,7 +143,12 @@ class Describer:
         return digests.of_table(table)
 
     def _is_an_order(self, items: Any) -> bool:
-        return self.skips_orders and len(items) > 2 and np.array_equal(np.sort(items), np.arange(len(items)))
+        return (
+            self.is_in_data
+            and self.is_unseeded
+            and len(items) > 2
+            and np.array_equal(np.sort(items), np.arange(len(items)))
+        )
 
     def _container(self, value: Any) -> str:
         name = next(kind.__name__ for kind in _CONTAINERS if isinstance(value, kind))
@@ -217,7 +224,8 @@ class Describer:
 
 def _state_of(value: Any) -> Any:
     try:
-        reduced = value.__reduce_ex__(4)
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
     except Exception:
         return None if values.package_of(type(value)) in _FRAMEWORKS else getattr(value, "__dict__", None)
     return reduced if isinstance(reduced, str) else [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]

@@ -88,5 +88,5 @@ def of_files(paths: list[str]) -> str:
 
 def _files_at(path: str) -> list[Path]:
     if os.path.isdir(path):  # noqa: PTH112  # this one never raises
-        return sorted(Path(folder, name) for folder, _, names in os.walk(path) for name in names)
+        return sorted(Path(folder, name) for folder, _, names in os.walk(path) for name in names if name[-4:] != ".pyc")
     return [Path(path)] if os.path.isfile(path) else []  # noqa: PTH113

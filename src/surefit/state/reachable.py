@@ -26,6 +26,7 @@ Part = Literal["step", "data", "callbacks"]
 Slot = tuple[str, str]
 """A scope's path, and a name in it."""
 
+_AS_AT_FIRST = ["first"]
 _NOT_IN_A_STEP = ("__init__", "build", "get_config", "from_config")
 _CLASS_BOOKKEEPING = {
     *("__doc__", "__module__", "__qualname__", "__dict__", "__weakref__", "__annotations__", "__firstlineno__"),
@@ -89,9 +90,9 @@ class Scope:
 
 
 class Reachable:
-    """The scopes that one fit reaches. `own_variables` are those that are saved apart, by their `id`."""
+    """The scopes that one fit reaches. `own_variables` are those that are saved apart: their positions by `id`."""
 
-    def __init__(self, own_variables: Callable[[], Collection[int]], unseeded: Unseeded) -> None:
+    def __init__(self, own_variables: Callable[[], dict[int, int]], unseeded: Unseeded) -> None:
         self._own_variables, self._variables = own_variables, own_variables()
         self.describe = Describer(self._refer, unseeded)
         self._scopes: dict[str, Scope] = {}
@@ -104,10 +105,15 @@ class Reachable:
         self._places: dict[Slot, values.Places] = {}
         self._walked: set[tuple[Slot, Part]] = set()
         self._always_saved: set[Slot] = set()
+        self._first_scalars: dict[Slot, Any] = {}
         self.by_chance: set[Part] = set()
         """The parts with a value that chance has decided."""
         self.library_names: dict[Part, dict[str, Any]] = collections.defaultdict(dict)
         """What the script's code takes from libraries' modules, such as `np.random.rand`."""
+        self.texts: dict[Part, set[str]] = collections.defaultdict(set)
+        """The strings in the script's code."""
+        self.imports: set[str] = set()
+        """The modules that its functions import."""
         self.names: set[str] = set()
         """All names in the script's code."""
 
@@ -151,6 +157,8 @@ class Reachable:
         is_in_use = self.describe.has_met_chance or self.describe.has_met_generator
         if _can_be_set(slot) and (is_in_use or (is_small and part != "step")):
             self._always_saved.add(slot)
+            if isinstance(value, int | float | str | None) and not is_in_use:
+                self._first_scalars[slot] = value
 
     def _enter(self, path: str, owner: Any, part: Part) -> Scope:
         numbered = (f"{path} {number}" for number in range(2, sys.maxsize))
@@ -167,6 +175,8 @@ class Reachable:
 
     def _refer(self, value: Any) -> str | None:
         if type(value) is int:  # keras-hub, for one, keeps its layers' addresses
+            if value in self._variables:
+                return f"the id of variable {self._variables[value]}"
             return f"the id of {self._by_id[value].path}" if value in self._by_id else None
         if id(value) in self._variables:
             return "a variable of the model"
@@ -190,6 +200,8 @@ class Reachable:
         self.names |= names
         self._name_in(namespace, {chain[0] for chain in chains}, part)
         modules = [sys.modules.get(name) for name in code.imports(function)]
+        self.texts[part] |= code.texts(function)
+        self.imports.update(code.imports(function))
         for first, *attributes in chains:
             value, path = namespace.get(first), first
             for attribute in attributes:
@@ -246,6 +258,9 @@ class Reachable:
             has_changed = (text := self.describe(value)) != self.first.get(slot)
             if not (has_changed or all_of_it or slot in self._always_saved) or slot[1] == "(layers)":
                 continue
+            if not has_changed and slot in self._first_scalars:  # in a job, each process has its own, such as its rank
+                saved[slot[0]][slot[1]] = _AS_AT_FIRST
+                continue
             encoder = values.Encoder(self.path_of, self._variables, self._places.get(slot))
             try:
                 saved[slot[0]][slot[1]] = encoder.encode(value)
@@ -265,7 +280,8 @@ class Reachable:
             current = scope.read()
             for name, encoded in named.items():
                 try:
-                    value = decoder.decode(encoded, old := current.get(name, MISSING))
+                    old, is_first = current.get(name, MISSING), isinstance(encoded, list) and encoded[0] == "first"
+                    value = self._first_scalars.get((path, name), old) if is_first else decoder.decode(encoded, old)
                     if name[0] != "(" and value is not MISSING and value is not old:
                         scope.write(name, value)
                         self._always_saved.add((path, name))

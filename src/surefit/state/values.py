@@ -155,7 +155,7 @@ def places_in(value: Any) -> Places:
     while waiting:
         part = waiting.pop()
         is_a_container = isinstance(part, (*_CONTAINERS, tuple))
-        if id(part) not in found and (is_a_container or isinstance(part, np.ndarray) or is_torch(part, "Tensor")):
+        if id(part) not in found and (is_a_container or is_table(part)):
             found[id(part)] = part
             if is_a_container and len(part) <= _MOST_ITEMS_WITH_PLACES:
                 waiting += part.values() if isinstance(part, dict) else part
@@ -235,6 +235,10 @@ class Encoder:
         if isinstance(value, keras.Layer | keras.Optimizer | keras.Metric):
             self.is_whole = False  # only the script's own code can make it
             return ["variables", [self.encode(variable) for variable in value.variables]]
+        if package_of(kind) == "pandas" and kind.__name__ == "DataFrame" and value.index.nlevels == 1:
+            self.is_whole &= value.columns.is_unique and all(isinstance(one, np.dtype) for one in value.dtypes)
+            columns = {name: value[name].to_numpy() for name in value.columns}
+            return ["frame", self.encode(columns), self.encode(value.index.to_list()), self.encode(value.index.name)]
         if has_state_dict(value):
             return ["state-dict", self.encode(value.state_dict())]
         if isinstance(value, functools.partial):
@@ -308,6 +312,12 @@ class Decoder:
             case ["objects", shape, items]:
                 array = np.fromiter(map(decode, items), object, len(items)).reshape(shape)
                 return _refilled(current, array) if in_place else array
+            case ["frame", columns, index, name]:
+                frame = sys.modules["pandas"].DataFrame(decode(columns), decode(index)).rename_axis(decode(name))
+                if in_place and type(current) is type(frame):
+                    current.__init__(frame)
+                    return current
+                return frame
             case ["tensor", array]:
                 tensor = keras.ops.convert_to_tensor(array.copy())
                 if is_torch(tensor, "Tensor") and is_torch(current, "Tensor"):
