@@ -93,6 +93,7 @@ def results_of(script, folder):
     return effects_in(folder, script).partition("history")[2]
 
 
+@pytest.mark.usefixtures("closed_logs")
 def test_a_drawn_script_that_is_killed_and_edited_ends_as_under_python(seed, script, tmp_path, monkeypatch):
     chance, source = random.Random(seed), draw_script(seed, BACKEND)
     # What a layer appends as the model is built comes before the fit, so any second run of a script repeats it.
@@ -125,11 +126,13 @@ def test_a_drawn_script_that_is_killed_and_edited_ends_as_under_python(seed, scr
     print(source)
     alone.mkdir(), folder.mkdir()
     monkeypatch.setattr(Fit, "before_step", mortal)
+    actual = None  # a short script ends before its death, and is then not run again
     for _ in range(chance.randint(1, 2)):
-        attempt(checkpoint := chance.randint(1, 4), checkpoint + chance.randint(0, 3))
+        actual = actual or attempt(checkpoint := chance.randint(1, 4), checkpoint + chance.randint(0, 3))
     if seed % 4 == 3:  # the earlier experiment's files are the user's to remove
         path.write_text(source.replace("Y = X[:, 0, :1] -", "Y = X[:, 0, :1] +"))
         for file in folder.iterdir():
             file.unlink()
-    actual = attempt() or attempt()  # a run may stop before it trains, and leave that to the next
+        actual = None
+    actual = actual or attempt() or attempt()  # a run may stop before it trains, and leave that to the next
     assert_same_but_for_rounding(actual, results_of(path, alone), 5e-2 if "mixed_" in source else 2e-4)
