@@ -3,6 +3,7 @@
 import os
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -214,9 +215,19 @@ def member():
     return small_model(keras.Input((3,))).fit(X, Y, verbose=0, callbacks=[Stop()]).history["loss"][0]
 
 
+def in_own_thread(script):
+    """The test runner's own loops around a test would count as the script's."""
+
+    def run(stop):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(script, stop).result()
+
+    return run
+
+
 def test_the_members_of_an_unseeded_ensemble_are_never_mixed_up(tmp_path, unseeded):
     def ensemble(numbers):
-        return lambda stop: {number: member() for number in numbers}
+        return in_own_thread(lambda stop: {number: member() for number in numbers})
 
     first, _ = rerun(tmp_path, ensemble([0, 1]), **unseeded())
     second, _ = rerun(tmp_path, ensemble([1, 2]), **unseeded())
@@ -224,6 +235,7 @@ def test_the_members_of_an_unseeded_ensemble_are_never_mixed_up(tmp_path, unseed
 
 
 def test_unseeded_repetitions_that_nothing_tells_apart_train_again(tmp_path, unseeded):
+    @in_own_thread
     def script(stop):
         losses = []
         while len(losses) < 2:

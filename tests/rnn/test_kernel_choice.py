@@ -1,5 +1,6 @@
 """When a layer is timed, what follows from the times, and that the choice holds in a job and a resumed run."""
 
+import os
 import random
 import types
 
@@ -241,10 +242,10 @@ def test_timing_that_fails_keeps_stock_and_says_so(monkeypatch):
 
 
 class Crash(keras.callbacks.Callback):
-    at = None
+    """Is told when by the environment, which is no part of a fit's identity."""
 
     def on_epoch_begin(self, epoch, logs=None):
-        if epoch == Crash.at:
+        if str(epoch) == os.environ["CRASH_AT"]:
             raise KeyboardInterrupt
 
 
@@ -252,7 +253,7 @@ class Crash(keras.callbacks.Callback):
 @pytest.mark.parametrize(("epochs", "path"), [(2, "stock"), (3, "fused")])
 def test_a_resumed_run_keeps_its_choice_whatever_the_cache_now_says(monkeypatch, tmp_path, clock, epochs, path):
     def run(folder, crash_at=None):
-        monkeypatch.setattr(Crash, "at", crash_at)
+        monkeypatch.setenv("CRASH_AT", str(crash_at))
         with launched_with(Diagnosis(), checkpoint_dir=str(tmp_path / folder), checkpoint_every=0) as journal:
             return fit(make_model(), epochs, callbacks=[Crash()]), [one.path for one in journal.layers.values()]
 

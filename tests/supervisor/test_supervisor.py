@@ -129,7 +129,7 @@ def test_memory_that_forks_share_counts_once(script, tmp_path):
         open("polls", "w").close()
         while os.path.getsize("polls") < 2:
             time.sleep(0.05)
-        os._exit(1)
+        os.kill(os.getpid(), 9)
     """
     capture([sys.executable, "-c", launcher, "run", "--report", "r.json", script(source)], cwd=tmp_path)
     (crash,) = json.loads((tmp_path / "r.json").read_text())["crashes"]
