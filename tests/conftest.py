@@ -65,10 +65,14 @@ def backends_of(item):
     return marker.args if marker else [folder if folder in BACKENDS else "jax"]
 
 
+def is_thorough(item, backend):
+    return any(not mark.args or backend in mark.args for mark in item.iter_markers("thorough"))
+
+
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if config.getoption("backend") in backends_of(item)]
     if not (config.getoption("thorough") or config.getoption("gpu")):
-        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+        items[:] = [item for item in items if not is_thorough(item, config.getoption("backend"))]
     if config.getoption("gpu"):
         items[:] = [item for item in items if item.get_closest_marker("gpu_too")]
 

@@ -96,6 +96,7 @@ def test_a_py_dataset_with_workers_resumes(tmp_path):
 
 
 @pytest.mark.backends("jax", "tensorflow", "torch")
+@pytest.mark.thorough("tensorflow")
 def test_a_pass_that_spans_epochs_resumes_with_several_steps_a_call(tmp_path):
     if keras.backend.backend() == "torch" and KERAS < (3, 16):
         pytest.skip("stock Keras takes one step a call there")

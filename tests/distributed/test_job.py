@@ -21,6 +21,7 @@ def job(tmp_path):
 
 
 @pytest.mark.parametrize("killed", [0, pytest.param(1, marks=pytest.mark.thorough)])
+@pytest.mark.thorough("torch")
 def test_a_killed_node_is_named_and_the_job_resumes_when_it_is_back(job, killed):
     arguments = [*DEVICES, "--checkpoint-dir", "saved", "--checkpoint-every", 0.001, "--restarts", 1, TRAINING]
     nodes = job.pair(*arguments, env={"FAULT": "hold"})

@@ -48,6 +48,7 @@ def model_of(*layers, **options):
     return model
 
 
+@pytest.mark.thorough
 def test_a_masked_text_model_trains_as_stock_does(capsys):
     tokens = (abs(normal(11, 6)) * 2).astype("int32")
 

@@ -49,6 +49,7 @@ def test_rows_and_steps_may_differ_between_batches(options):
     assert paths_when_exact(work) == ["fused"]
 
 
+@pytest.mark.thorough
 def test_a_gpus_kernel_takes_open_sizes_on_several_devices(gpu_kernels):
     assert assert_exact(lambda: trained(model_of(Bidirectional(GRU(17))), X, Y, batch_size=7)).paths == ["fused"] * 2
 
