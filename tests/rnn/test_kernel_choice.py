@@ -187,7 +187,7 @@ def test_a_resumed_run_stays_stock_where_the_first_trace_had_to(monkeypatch, tmp
         with launched_with(Diagnosis(), checkpoint_dir=str(tmp_path), checkpoint_every=0) as journal:
             model = make_model(Counting())
             for number in range(5):
-                monkeypatch.setattr(Crash, "at", 0 if number == crash_in else None)
+                monkeypatch.setenv("CRASH_AT", "0" if number == crash_in else "")
                 model.fit(X[:12], Y[:12], BATCH, verbose=0, callbacks=[Crash()])
             return [one.path for one in journal.layers.values()]
 
