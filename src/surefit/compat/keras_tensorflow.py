@@ -53,8 +53,11 @@ PARALLEL_NEEDS = [
     *attributes(_ITERATOR, "_distributed_dataset"),
     *attributes("keras:Variable", "_value"),
 ]
-ARRAYS_NEEDS = [_AS_SLICEABLE, *attributes(ARRAY_ADAPTER, "_inputs")]
-SMALL_ARRAYS_NEEDS = [*ARRAYS_NEEDS, data_adapter, _MAKE_FUNCTION, *attributes(ARRAY_ADAPTER, "_shuffle")]
+ARRAYS_NEEDS = [
+    _AS_SLICEABLE,
+    *attributes(ARRAY_ADAPTER, "_inputs _shuffle _num_samples _batch_size _partial_batch_size"),
+]
+SMALL_ARRAYS_NEEDS = [*ARRAYS_NEEDS, data_adapter, _MAKE_FUNCTION]
 SCRIPTS_STRATEGY = attributes(_TRAINER, "_distribute_strategy")
 
 
@@ -108,9 +111,11 @@ def steps_read_in_python() -> bool:
     return any(getattr(one, "co_name", "") == "function" and "get_next_as_optional" in one.co_names for one in made)
 
 
-def with_arrays(adapter: Any, arrays: Any) -> Any:
+def with_arrays(adapter: Any, arrays: Any, batch_size: int) -> Any:
+    """A copy of `adapter` that cuts other arrays, of as many rows, into batches of `batch_size`."""
     other = copy.copy(adapter)
-    other._inputs = arrays
+    other._inputs, other._batch_size = arrays, batch_size
+    other._partial_batch_size = adapter._num_samples % batch_size
     return other
 
 

@@ -1,5 +1,6 @@
 """Every kind of input, arrays that are copied only where they could change, and validation data checked first."""
 
+import re
 import tracemalloc
 
 import h5py
@@ -50,7 +51,7 @@ def test_batches_cut_on_the_host_are_keras_own(shuffle):
 
 @pytest.mark.usefixtures("every_array_is_large")
 @pytest.mark.parametrize("rows", [3, 12, 28, 30])
-def test_batches_read_in_bulk_keep_their_order_and_declared_shape(rows, monkeypatch):
+def test_batches_read_in_bulk_keep_their_order_and_declared_shape(rows, monkeypatch, capfd):
     monkeypatch.setattr("surefit.backends.tensorflow.parallel.arrays._BYTES_A_READ", 3 * 4 * 8)  # three batches
 
     class Recorder(keras.Model):
@@ -70,6 +71,7 @@ def test_batches_read_in_bulk_keep_their_order_and_declared_shape(rows, monkeypa
         return model.predict(x, 4, verbose=0), model.evaluate(x, batch_size=4, verbose=0, return_dict=True)
 
     assert_exact(work, devices=1)
+    assert not re.findall(r"^E\d{4} .*", capfd.readouterr().err, re.MULTILINE)  # joining batches makes TensorFlow log
 
 
 @pytest.mark.usefixtures("every_array_is_large")
@@ -91,7 +93,7 @@ def no_copy_fits(monkeypatch):
 
 @pytest.mark.usefixtures("alone")
 def test_an_array_is_copied_only_if_the_scripts_code_runs():
-    x = np.ones((1 << 18, 5), "float32")
+    x = np.ones((1 << 20, 5), "float32")  # large beside the few megabytes that are read ahead
 
     def growth(callback):
         tracemalloc.start()

@@ -46,7 +46,7 @@ def _hook(original: Function) -> Function:
     def short_path(adapter: Any) -> Any:
         """The batches, or None to leave them to Keras."""
         call, arrays = current_call(), keras_loop.arrays_of(adapter)
-        if call is None or not _is_alone(call) or not (rows := _rows_if_small(arrays)):
+        if call is None or not has_data_to_itself(call) or not (rows := _rows_if_small(arrays)):
             return None
         shuffle = rows > 1 and keras_tensorflow.shuffle_of(adapter)
         if shuffle and (shuffle == "batch" or not knows_shuffle()):
@@ -66,7 +66,7 @@ def _hook(original: Function) -> Function:
     return get_tf_dataset
 
 
-def _is_alone(call: Call) -> bool:
+def has_data_to_itself(call: Call) -> bool:
     """Whether nothing of the script's will divide the data set, or hold it in a graph."""
     is_divided = keras_tensorflow.scripts_strategy(call.model) or keras.distribution.distribution()
     return not is_divided and bool(tf.executing_eagerly())

@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 import tensorflow as tf
 
-from surefit.backends.tensorflow.small_arrays import OneBatch
+from surefit.backends.tensorflow.small_arrays import OneBatch, has_data_to_itself
 from surefit.compat import hooks, keras_loop, keras_tensorflow
 from surefit.compat.hooks import Function
 from surefit.compat.script_code import find_script_code, runs_in_background
@@ -72,13 +72,17 @@ class HostArrays(Feature):
             large |= {position: safe[id(leaf)] for position, leaf in enumerate(leaves) if id(leaf) in safe}
             if not large:
                 return original(adapter)
+            rows, batch_size = leaves[min(large)].shape[0], adapter.batch_size
+            rows_a_read = batch_size * _batches_a_read(adapter, leaves, large)
             with tf.device("CPU:0"):
-                numbers = tf.range(leaves[min(large)].shape[0], dtype=tf.int64)
+                numbers = tf.range(rows, dtype=tf.int64)
                 stand_ins = [numbers if position in large else leaf for position, leaf in enumerate(leaves)]
-                adapter = keras_tensorflow.with_arrays(adapter, keras.tree.pack_sequence_as(arrays, stand_ins))
-                batches = original(adapter)
-                dataset = batches.as_dataset() if isinstance(batches, OneBatch) else batches
-                return _with_rows_in_bulk(dataset, large, adapter.batch_size)
+                stand_ins = keras.tree.pack_sequence_as(arrays, stand_ins)
+                reads = original(keras_tensorflow.with_arrays(adapter, stand_ins, rows_a_read))
+                dataset = _with_rows(reads.as_dataset() if isinstance(reads, OneBatch) else reads, large)
+                if rows_a_read == batch_size:
+                    return dataset
+                return dataset.rebatch(batch_size, drop_remainder=rows % batch_size == 0)
 
         return get_tf_dataset
 
@@ -227,15 +231,14 @@ def _needs_cast(leaf: Any) -> bool:
     return any(dtype.kind == "f" and dtype.name != keras.config.floatx() for dtype in _dtypes(leaf))
 
 
-def _with_rows_in_bulk(dataset: Any, large: dict[int, _Rows], batch_size: int) -> Any:
-    """Joins small batches for `_with_rows`, and cuts them apart again. All but the last have `batch_size` rows."""
-    specs, call = keras.tree.flatten(dataset.element_spec), current_call()
-    batches = _BYTES_A_READ // (batch_size * sum(rows.size // len(rows.array) for rows in large.values()))
-    is_divided = not call or keras_tensorflow.scripts_strategy(call.model)  # a strategy reads the pipeline's batch size
-    if batches < 2 or is_divided or not all(isinstance(spec, tf.TensorSpec) for spec in specs):
-        return _with_rows(dataset, large)
-    are_all_full = specs[min(large)].shape[0] is not None
-    return _with_rows(dataset.rebatch(batches * batch_size), large).rebatch(batch_size, drop_remainder=are_all_full)
+def _batches_a_read(adapter: Any, leaves: list[Any], large: dict[int, _Rows]) -> int:
+    """How many batches Keras's pipeline may hand over as one, to be cut apart when their rows have been read."""
+    call = current_call()
+    are_dense = all(_holds_numbers(leaf) or isinstance(leaf, tf.Tensor) for leaf in leaves)
+    if not (call and has_data_to_itself(call) and are_dense) or keras_tensorflow.shuffle_of(adapter) == "batch":
+        return 1
+    row_bytes = sum(rows.size // len(rows.array) for rows in large.values())
+    return max(1, _BYTES_A_READ // (int(adapter.batch_size) * row_bytes))
 
 
 def _with_rows(dataset: Any, large: dict[int, _Rows]) -> Any:
