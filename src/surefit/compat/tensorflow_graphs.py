@@ -29,6 +29,16 @@ def all_nodes(concrete_function: Any) -> list[Any]:
     return [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
 
 
+def is_compiled_by_xla(concrete_function: Any) -> bool:
+    return bool(getattr(concrete_function.function_def.attr.get("_XlaMustCompile"), "b", False))
+
+
+def never_inlined(concrete_function: Any) -> Any:
+    """Another function of the same graph, which stays a call wherever it is called."""
+    graph, kind = concrete_function.graph, concrete_function.function_type
+    return concrete_function.from_func_graph(graph, kind, {"_noinline": True})
+
+
 def enclosing_functions() -> list[str]:
     """The names of the `tf.function`s that are being traced, without the bodies of loops and branches."""
     graph, names = ops.get_default_graph(), []

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from surefit.compat.hooks import MovedError, Target
 
+CALL_MODULE_OP = "XlaCallModule"
 _CALL_MODULE = Target("tensorflow.compiler.tf2xla.ops.gen_xla_ops", "xla_call_module")
 _MODULE_VERSION = 9
 _GET_FFI_API = "_ZN3xla3ffi12GetXlaFfiApiEv"  # xla::ffi::GetXlaFfiApi()

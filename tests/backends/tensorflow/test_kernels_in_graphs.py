@@ -1,6 +1,7 @@
 """Fused layers in TensorFlow's graphs: with and without XLA, with open sizes, and kept out of exports."""
 
 import gc
+from unittest import mock
 
 import keras
 import numpy as np
@@ -8,8 +9,9 @@ import pytest
 import tensorflow as tf
 from keras.layers import GRU, LSTM, Bidirectional, Dense
 from models import trained
-from support import assert_exact, assert_same, normal, surefit_on
+from support import assert_exact, assert_same, gpu_count, normal, surefit_on
 
+from surefit.backends.tensorflow import single_threaded
 from surefit.bridges import tensorflow_launch
 from surefit.rnn import self_test, supply
 from surefit.rnn.gpu_plan import gpu_plans
@@ -180,3 +182,46 @@ def test_tf_gradients_gets_what_no_tape_asked_for():
         return model_of(Around(lambda layer, x: tf.gradients(layer(x) ** 2, x)[0])).predict_on_batch(X)
 
     assert paths_when_exact(work) == ["fused"]
+
+
+def fit_with_steps_fused(monkeypatch, steps, *layers, **options):
+    """The weights and predictions after a fit, and how many loops took the single-threaded executor."""
+    monkeypatch.setenv("SUREFIT_FUSE_STEPS", str(steps))
+    with mock.patch.object(single_threaded, "on_one_thread", wraps=single_threaded.on_one_thread) as spy:
+        with surefit_on(1) as report:
+            keras.utils.set_random_seed(0)
+            model = model_of(*(make() for make in layers), **options)
+            results = trained(model, X, Y, batch_size=1, epochs=2), model.predict(X, 1, verbose=0)
+        assert (set(report.paths), report.codes) == ({"fused"}, [])
+    return results, spy.call_count
+
+
+@pytest.mark.skipif(gpu_count() > 0, reason="a GPU's steps keep the default executor")
+def test_fused_steps_with_kernels_run_on_one_thread_and_change_no_bit(monkeypatch):
+    layers = [lambda: Bidirectional(LSTM(5, dropout=0.3))]
+    (single, none), (fused, loops) = (fit_with_steps_fused(monkeypatch, steps, *layers) for steps in (1, 4))
+    assert (none, loops) == (0, 2)
+    assert_same(fused, single, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("layers", "options"),
+    [
+        ([lambda: Around(in_a_loop), lambda: GRU(5)], {}),
+        ([lambda: Around(lambda layer, x: tf.function(tf.sin)(layer(x))), lambda: GRU(5)], {}),
+        ([lambda: GRU(5)], {"jit_compile": True}),
+    ],
+    ids=["a loop", "a call", "XLA"],
+)
+@pytest.mark.thorough
+def test_a_step_that_needs_another_thread_keeps_the_default_executor(layers, options, monkeypatch):
+    assert fit_with_steps_fused(monkeypatch, 4, *layers, **options)[1] == 0
+
+
+def test_a_graph_that_the_single_threaded_executor_refuses_loses_no_step(monkeypatch):
+    layers = [lambda: Around(in_a_loop), lambda: GRU(5)]
+    monkeypatch.setattr(single_threaded, "suits", lambda step: True)
+    monkeypatch.setattr(single_threaded, "is_refusal", refusal := mock.Mock(wraps=single_threaded.is_refusal))
+    (single, _), (fused, _) = (fit_with_steps_fused(monkeypatch, steps, *layers) for steps in (1, 4))
+    assert refusal.call_count == 2
+    assert_same(fused, single, tolerance=0)

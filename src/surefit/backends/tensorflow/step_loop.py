@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from surefit.backends.tensorflow import single_threaded
 from surefit.compat import tensorflow_data, tensorflow_graphs
+from surefit.compat.hooks import Function
 from surefit.step_fusion.profile import SECONDS_A_CALL, StepProfile, UnfusableError
 
 
@@ -41,8 +43,12 @@ class Loop:
         rows = max((leaf.shape[0] for leaf in _leaves(batch) if leaf.shape.rank), default=1)
         sizes = (rows * math.prod(leaf.shape[1:]) * leaf.dtype.size for leaf in self._outputs)
         self.capacity = profile.capacity(sum(sizes) if predicts else 0)
+        is_suited = single_threaded.suits(self._step)
+        self._build(single_threaded.on_one_thread(self._step) if is_suited else self._step, iterator, batch)
+
+    def _build(self, step: Function, iterator: Any, batch: Any) -> None:
         first = [tf.TensorSpec([None] * leaf.shape.rank, leaf.dtype) for leaf in _leaves(batch)]
-        function = tf.function(self._steps, autograph=False)
+        self._call_step, function = step, tf.function(self._steps, autograph=False)
         self._graph = function.get_concrete_function(iterator, first, tf.TensorSpec([], tf.int32))
         self.run(iterator, batch, 0)  # no step is taken, so whatever fails here costs the model nothing
 
@@ -51,7 +57,13 @@ class Loop:
         return traced.get_concrete_function([batch] if self._predicts else batch).graph is self._step.graph
 
     def run(self, iterator: Any, first: Any, most: int) -> Carried:
-        done: Carried = self._graph(iterator, _leaves(first), tf.constant(most))
+        try:
+            done: Carried = self._graph(iterator, _leaves(first), tf.constant(most))
+        except Exception as error:
+            if self._call_step is self._step or not single_threaded.is_refusal(error):
+                raise
+            self._build(self._step, iterator, first)
+            return self.run(iterator, first, most)
         outputs = tf.nest.pack_sequence_as(self._step.structured_outputs, done.outputs)
         return done._replace(steps=int(done.steps), batch=self._packed(done.batch), outputs=outputs)
 
@@ -64,7 +76,7 @@ class Loop:
 
         def one(now: Carried) -> list[Carried]:
             batch = self._packed([tf.ensure_shape(*pair) for pair in zip(now.batch, shapes, strict=True)])
-            outputs = self._step([batch] if self._predicts else batch)
+            outputs = self._call_step([batch] if self._predicts else batch)
             flat, finite_steps = tf.nest.flatten(outputs), now.finite_steps
             if isinstance(outputs, dict) and not self._predicts and "loss" in outputs:
                 is_finite = tf.reduce_all(tf.math.is_finite(tf.cast(outputs["loss"], tf.float32)))
