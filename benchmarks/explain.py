@@ -1,6 +1,6 @@
-"""Time and peak memory of `surefit explain` on large logs, beside grep looking for a few of the same messages.
+"""Time and peak memory of `surefit explain` on large logs, beside a release's on the same log. It needs git's history.
 
-python benchmarks/explain.py [--megabytes 1000] [LOG_KIND ...]
+python benchmarks/explain.py [--megabytes 1000] [--release COMMIT] [LOG_KIND ...]
 """
 
 import argparse
@@ -20,7 +20,7 @@ from surefit.findings.logs.signature import patterns, signatures
 
 LAST_WORDS = "NVRM: Xid (PCI:0000:21:00): 79, GPU has fallen off the bus.\n"
 SAMPLES = [sample for signature in signatures() for reading in signature.readings for sample in reading.samples]
-GREP = ["grep", "-aicE", "fallen off the bus|CUDA_ERROR_[A-Z]+|NCCL WARN|out of memory|ptxas|loss: nan"]
+ROOT, FIRST_RELEASE, TARGET = Path(__file__).parents[1], "c256b13", 1.5
 
 
 def progress(end):
@@ -56,30 +56,40 @@ def write_log(path, kind, size):
         log.write(LAST_WORDS)
 
 
-def measure(command):
-    """Wall seconds, CPU seconds, peak megabytes and the output."""
-    started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env={**os.environ, "LC_ALL": "C"}) as child:
+def measure(source, log):
+    """Wall seconds, CPU seconds and peak megabytes of the `explain` in the folder `source`."""
+    command, started = [sys.executable, "-m", "surefit", "explain", "--json", log], time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env={**os.environ, "PYTHONPATH": str(source)}) as child:
         output = child.stdout.read()
         _, _, usage = os.wait4(child.pid, 0)
-    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output
+    seconds = time.perf_counter() - started
+    assert "gpu-fell-off-bus" in [found["code"] for found in json.loads(output)["findings"]], "missed the last line"
+    return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+
+
+def unpack(commit, folder):
+    archive = subprocess.run(["git", "archive", commit, "src"], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return Path(folder, "src")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", default=list(LOGS), metavar="LOG_KIND", help=", ".join(LOGS))
     parser.add_argument("--megabytes", type=int, default=1000)
+    parser.add_argument("--release", default=FIRST_RELEASE, metavar="COMMIT")
+    parser.add_argument("--rounds", type=int, default=3, help="of which each side's fastest counts")
     options = parser.parse_args()
-    print("| log | wall s | CPU s | peak MB | grep's CPU s | ratio to grep |\n|---|---|---|---|---|---|")
-    for kind in options.kinds:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "train.log")
+    print(f"| log | wall s | CPU s | peak MB | the release's wall s | ratio, at most {TARGET} |\n{'|---' * 6}|")
+    with tempfile.TemporaryDirectory() as folder:
+        sources, path = (ROOT / "src", unpack(options.release, folder)), Path(folder, "train.log")
+        subprocess.run([sys.executable, "-m", "compileall", "-q", *sources], check=True)
+        for kind in options.kinds:
             with ProcessPoolExecutor(1) as writer:  # a child's peak memory starts from its parent's, so stay small
                 writer.submit(write_log, path, kind, options.megabytes * 10**6).result()
-            wall, cpu, peak, output = measure([sys.executable, "-m", "surefit", "explain", "--json", path])
-            _, grep_cpu, _, _ = measure([*GREP, path])
-        assert "gpu-fell-off-bus" in [found["code"] for found in json.loads(output)["findings"]], "missed the last line"
-        print(f"| {kind} | {wall:.1f} | {cpu:.1f} | {peak:.0f} | {grep_cpu:.1f} | {cpu / grep_cpu:.1f} |", flush=True)
+            rounds = [[measure(source, path) for source in sources] for _ in range(options.rounds)]
+            (wall, cpu, peak), (peer, _, _) = map(min, zip(*rounds, strict=True))
+            print(f"| {kind} | {wall:.2f} | {cpu:.2f} | {peak:.0f} | {peer:.2f} | {wall / peer:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@
 # torch, cuda-bindings, NVRTC, and pytest with its xdist and timeout plug-ins, it needs these:
 #
 #   pip download --no-deps --only-binary=:all: --python-version 3.12 --dest build/wheels 'keras==3.16.*' namex optree \
-#       click google-re2 msgspec nvidia-ml-py packaging platformdirs psutil webencodings xxhash zstandard
+#       click google-re2 msgspec nvidia-ml-py packaging platformdirs psutil rtoml webencodings xxhash zstandard
 #
 # The plot goes to the folder PLOTS, or else to build/.
 set -u

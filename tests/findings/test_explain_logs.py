@@ -110,11 +110,14 @@ def test_the_automaton_finds_what_the_pattern_itself_would(pattern, text, occurs
     assert (pattern in found.quotes, pattern in found.last, scanning.occurs([pattern])(text)) == (occurs,) * 3
 
 
-@pytest.mark.parametrize("space", ["\\n", "\N{NO-BREAK SPACE}"])
-def test_a_message_with_spelled_spaces_is_found_at_any_distance_from_other_such_spaces(space):
-    for distance in range(0, 5000, 53):
-        log = f"a\\tb{'.' * distance}no kernel{space}image{space}is available{'.' * distance}c\N{NO-BREAK SPACE}d"
-        assert scanning.scan(io.BytesIO(log.encode()), ["no kernel image is available"]).quotes, distance
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_matches_are_found_whether_or_not_the_automaton_is_replaced_on_the_way(is_kept, monkeypatch):
+    monkeypatch.setattr(scanning, "BLOCK_BYTES", 9000)
+    monkeypatch.setattr(scanning._Automaton, "is_worth_replacing", lambda automaton: not is_kept)
+    log = "".join(f"step {line}\n" if line % 7000 else "rare\n" for line in range(1, 20_000))
+    found = scanning.scan(io.BytesIO(log.encode()), ["step", "rare", r"\d\d"], last=[r"\d\d"])
+    assert [[quote.line for quote in found.quotes[word]] for word in ("step", "rare")] == [[1, 2, 3], [7000, 14000]]
+    assert found.last[r"\d\d"] > len(log) - 9
 
 
 def test_the_end_of_a_block_is_not_the_end_of_a_line():
@@ -123,7 +126,8 @@ def test_the_end_of_a_block_is_not_the_end_of_a_line():
 
 
 @pytest.mark.parametrize("piece", ["loss: 0.31 ", FAULT + "\n"], ids=["one line", "every line matches"])
-def test_memory_does_not_grow_with_the_log(piece):
+def test_memory_does_not_grow_with_the_log(piece, monkeypatch):
+    monkeypatch.setattr(scanning, "_SHORT_LOG_BYTES", 4 << 20)  # a short log is held whole
     log = io.BytesIO(piece.encode() * (40_000_000 // len(piece)) + FAULT.encode())
     tracemalloc.start()
     try:

@@ -59,7 +59,7 @@ def test_the_error_that_a_failed_restore_wraps_is_its_cause():
 def test_no_pattern_has_the_automaton_count_words():
     """A dozen that did made a log of half-matched messages fifty times slower."""
     parts = [part for pattern in patterns() for part in _parts(pattern)]
-    assert not [part for part in parts if re.search(rb"\((\\[sS]\+|\\x20\+)+\)\{", part)]
+    assert not [part for part in parts if re.search(r"\((\\[sS]\+|\\x20\+| )+\)\{", part)]
 
 
 def test_each_pattern_has_a_sample():

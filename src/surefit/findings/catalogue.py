@@ -58,9 +58,9 @@ class _Catalogue(Mapping[str, Cause]):
 
 @cache
 def _causes_in(path: Path) -> dict[str, Cause]:
-    import tomllib
+    import rtoml
 
-    entries = tomllib.loads(path.read_text(encoding="utf-8"))
+    entries = rtoml.loads(path.read_text(encoding="utf-8"))
     return {code: Cause(topic=path.stem, **entry) for code, entry in entries.items()}
 
 

@@ -6,10 +6,14 @@ which patterns a block may hold, and patterns leave it once they have their quot
 
 import codecs
 import functools
+import math
 import re
+import time
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any, BinaryIO
 
 import re2
@@ -18,17 +22,18 @@ import webencodings
 BLOCK_BYTES = 1 << 20
 _MARGIN = 4096
 """The bytes that a window shares with each neighbour: room for the longest message and the text around it."""
-_LONGEST_MESSAGE = 1024
-"""The most bytes that a match is taken to reach from an escaped space."""
+_THREADS = 4
 _CONTEXT = 120
 _MOST_QUOTES = 3
 _MANY_QUOTES = 200
 _MOST_NEEDLESS_MATCHES = 500
-"""Before the patterns that have their quotes leave the automaton. A new one has all its states to work out again."""
+"""Before the patterns that have their quotes leave the automaton."""
+_CHEAP_STATES_SECONDS, _CHEAP_STATES_SHARE = 1.0, 0.2
+"""A new automaton has all its states to work out again, so one is made only where that has cost no more than these."""
 _AUTOMATON_BYTES = 256 << 20
 """Only a log of half-matched messages fills it. With too little room, its states are worked out again and again."""
-_SHORT_LOG_BYTES = 1 << 18
-"""Up to here, listing a log's words costs less than compiling the patterns that they rule out."""
+_SHORT_LOG_BYTES, _FEW_WORDS = 40 << 20, 20_000
+"""Up to these, listing a log's words costs less than compiling the patterns that they rule out."""
 
 _COLOUR = re.compile(rb"\x1b\[[0-?]{0,32}+[@-~](?:\x1b\[[0-?]{0,32}+[@-~])*+")
 """A run of control sequences. The first is spelled out, since `re` skips ahead only to a literal."""
@@ -38,14 +43,12 @@ _CUT_CHARACTER = re.compile(r"(?<=\.\.\.)\ufffd{1,3}|\ufffd(?=\.\.\.)")
 _TOKEN = re.compile(r"[^\\[()|]+|\\.|\[(?:\\.|[^]])*]|.")
 _SOME_WORDS = re.compile(r"\((?:\\S\+ |\\S\+\\x20\+| \\S\+)\)\{\d+,\d+\}")
 """A counted run of any words, which a pattern may have outside its groups."""
-_WORD = re.compile(rb"[a-z]+")
+_LETTERS = bytes(ord(chr(byte).lower()) if bytes([byte]).isalpha() else ord(" ") for byte in range(256))
+"""A table that leaves only letters, in lower case, and spaces."""
 _NOT_LITERAL = re.compile(rb"\\x..|\\[^(\[]|[(\[].*[)\]]|[(\[]|[a-z](?=[?*{])")
 """Escapes, optional letters, and everything from the first group or class to the last."""
-_SPACE = r"(?:\s|\\[nrt]|\xc2\xa0)+"
+_SPACE = r"(?:[\s\xc2\xa0]|\\[nrt])+"
 """What a pattern's space matches: a message may be wrapped, JSON escapes white space, web pages use no-break spaces."""
-_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
-_ESCAPED_SPACE = re.compile(rb'\\[nrt](?!")')
-"""Not the one that ends a string, as on each line of Docker's logs, since no message goes on after it."""
 
 
 @dataclass(frozen=True, order=True)
@@ -84,36 +87,36 @@ class _Window:
     """The number of the line that `text` begins in."""
 
 
-class _Matcher:
+class _Automaton:
     """Searches for many patterns at once. Given all of a log's `words`, it leaves out what can't be in that log."""
 
     def __init__(self, patterns: Iterable[str], words: bytes | None = None) -> None:
-        self._options = re2.Options()
-        self._options.encoding = re2.Options.Encoding.LATIN1  # bytes make a smaller automaton than characters
-        self._options.case_sensitive = False
-        self._options.never_capture = True
-        self._options.max_mem = _AUTOMATON_BYTES
-        self._automaton = re2.Set.SearchSet(self._options)
+        self._set = re2.Set.SearchSet(_options())
         self._owners = {
-            self._automaton.Add(part): pattern
+            self._set.Add(_expression(part)): pattern
             for pattern in patterns
             for part in _parts(pattern)
             if words is None or _longest_word(part) in words
         }
-        self._automaton.Compile()
-        self._compiled: dict[str, Any] = {}
+        self._set.Compile()
+        self.needless_matches = 0
+        self._seconds = self._searches = 0.0
+        self._quickest = math.inf
 
     def candidates(self, text: bytes) -> list[str]:
         """The patterns that `text` holds, and some of which it holds only a looser form."""
-        numbers = self._automaton.Match(text) or []
-        if near := _near_spelled_spaces(text):  # both, since the backslash may be part of a Windows path
-            numbers += self._automaton.Match(_ESCAPED_SPACE.sub(b" ", near).replace(_NO_BREAK_SPACE, b" ")) or []
+        started = time.thread_time()
+        numbers = self._set.Match(text) or ()
+        seconds = time.thread_time() - started
+        self._seconds += seconds
+        self._searches, self._quickest = self._searches + 1, min(self._quickest, seconds)
         return list(dict.fromkeys(self._owners[number] for number in numbers))
 
-    def spans(self, pattern: str, text: bytes, start: int = 0) -> Iterator[tuple[int, int]]:
-        if pattern not in self._compiled:  # RE2's own cache is too small
-            self._compiled[pattern] = re2.compile(_expression(pattern, _SPACE), self._options)
-        return (match.span() for match in self._compiled[pattern].finditer(text, start))
+    def is_worth_replacing(self) -> bool:
+        if self.needless_matches <= _MOST_NEEDLESS_MATCHES:
+            return False
+        on_states = self._seconds - self._searches * self._quickest
+        return self._seconds < _CHEAP_STATES_SECONDS or on_states < _CHEAP_STATES_SHARE * self._seconds
 
 
 def scan(log: BinaryIO, patterns: Sequence[str], many: Collection[str] = (), last: Collection[str] = ()) -> Scan:
@@ -121,74 +124,99 @@ def scan(log: BinaryIO, patterns: Sequence[str], many: Collection[str] = (), las
     found = Scan()
     room = {pattern: _MANY_QUOTES if pattern in many else _MOST_QUOTES for pattern in patterns}
     last_windows: dict[str, _Window] = {}
-    blocks, words = _words_if_short(_decoded(log, found))
-    matcher, needless = _Matcher(room, words), 0
-    for window in _windows(blocks):
-        if needless > _MOST_NEEDLESS_MATCHES:
-            matcher, needless = _Matcher([pattern for pattern in room if room[pattern] or pattern in last], words), 0
-        spans = []
-        for pattern in matcher.candidates(window.text):
-            if pattern in last and any(matcher.spans(pattern, window.text)):
-                last_windows[pattern] = window
-            if room[pattern]:
-                first = islice(matcher.spans(pattern, window.text, window.start), room[pattern])
-                spans += [(start, stop, pattern) for start, stop in first if start < window.stop]
-            elif pattern not in last:
-                needless += 1
-        for pattern, quote in _quotes(window, spans):
-            found.quotes.setdefault(pattern, []).append(quote)
-            room[pattern] -= 1
+    windows, words = _words_if_short(_windows(_decoded(log, found)))
+    automaton = _Automaton(room, words)
+
+    def latest() -> _Automaton:
+        return automaton
+
+    with ThreadPoolExecutor(_THREADS) as pool:  # RE2 lets go of the interpreter's lock
+        for window, searcher, candidates in _searched(windows, latest, pool):
+            followed = [pattern for pattern in candidates if pattern in last]
+            last_windows |= {pattern: window for pattern in followed if any(_spans(pattern, window.text))}
+            wanted = [pattern for pattern in candidates if room[pattern]]
+            searcher.needless_matches += len({*candidates} - {*followed, *wanted})
+            spans = pool.map(_first_spans, repeat(window), wanted, [room[pattern] for pattern in wanted])
+            for pattern, quote in _quotes(window, chain.from_iterable(spans)):
+                found.quotes.setdefault(pattern, []).append(quote)
+                room[pattern] -= 1
+            if automaton.is_worth_replacing():
+                automaton = _Automaton([pattern for pattern in room if room[pattern] or pattern in last], words)
     found.lines = window.line + window.text.count(b"\n") - 1
     for pattern, window in last_windows.items():
-        found.last[pattern] = window.offset + max(matcher.spans(pattern, window.text))[0]
+        found.last[pattern] = window.offset + max(_spans(pattern, window.text))[0]
     return found
 
 
 def occurs(patterns: Iterable[str]) -> Callable[[str], bool]:
     """A test of whether a line holds any of `patterns`, for many short lines."""
-    matcher = _Matcher(patterns)
+    automaton = _Automaton(patterns)
 
     def holds(line: str) -> bool:
         text = f"\n{line}\n".encode()
-        return any(any(matcher.spans(pattern, text)) for pattern in matcher.candidates(text))
+        return any(any(_spans(pattern, text)) for pattern in automaton.candidates(text))
 
     return holds
 
 
-def _near_spelled_spaces(text: bytes) -> bytes:
-    """The parts of `text` in which a message with an escaped or no-break space can lie."""
-    spans = []
-    for space in _ESCAPED_SPACE, re.compile(_NO_BREAK_SPACE):
-        position = 0
-        while found := space.search(text, position):
-            position = found.start() + _LONGEST_MESSAGE
-            spans.append((found.start() - _LONGEST_MESSAGE, position + _LONGEST_MESSAGE))
-    parts, taken = [], 0
-    for start, stop in sorted(spans):
-        parts.append(text[max(start, taken) : stop])
-        taken = stop
-    return b"".join(parts)
+def _searched(
+    windows: Iterator[_Window], latest: Callable[[], _Automaton], pool: Executor
+) -> Iterator[tuple[_Window, _Automaton, list[str]]]:
+    """Each window, the automaton that searched it, and its candidates.
+
+    The threads get ahead by one window at a time, since the first few often replace the automaton.
+    """
+
+    def search(window: _Window, automaton: _Automaton) -> tuple[_Window, _Automaton, list[str]]:
+        return window, automaton, automaton.candidates(window.text)
+
+    searches = (pool.submit(search, window, latest()) for window in windows)
+    ahead = deque(islice(searches, 1))
+    while ahead:
+        yield ahead.popleft().result()
+        ahead.extend(islice(searches, min(2, _THREADS - len(ahead))))
 
 
-def _expression(pattern: str, space: str) -> bytes:
-    return pattern.replace(" ?", f"(?:{space})?").replace(" ", space).encode()
+def _first_spans(window: _Window, pattern: str, most: int) -> list[tuple[int, int, str]]:
+    first = islice(_spans(pattern, window.text, window.start), most)
+    return [(start, stop, pattern) for start, stop in first if start < window.stop]
+
+
+def _spans(pattern: str, text: bytes, start: int = 0) -> Iterator[tuple[int, int]]:
+    return (match.span() for match in _compiled(pattern).finditer(text, start))
+
+
+@functools.cache  # RE2's own cache is too small
+def _compiled(pattern: str) -> Any:
+    return re2.compile(_expression(pattern), _options())
+
+
+def _options() -> Any:
+    options = re2.Options()
+    options.encoding = re2.Options.Encoding.LATIN1  # bytes make a smaller automaton than characters
+    options.case_sensitive, options.never_capture, options.max_mem = False, True, _AUTOMATON_BYTES
+    return options
+
+
+def _expression(pattern: str) -> bytes:
+    return pattern.replace(" ?", f"(?:{_SPACE})?").replace(" ", _SPACE).encode()
 
 
 @functools.cache
-def _parts(pattern: str) -> list[bytes]:
-    """A pattern as the automaton takes it: alternatives with plain white space and no word boundaries.
+def _parts(pattern: str) -> list[str]:
+    """A pattern as the automaton takes it: alternatives with no word boundaries.
 
-    Spelled spaces would double the time to compile it, and boundaries the time to work out each state. Counting words
-    would multiply the states, so only the longer side of such a run is taken.
+    Boundaries would double the time to work out each state. Counting words would multiply the states, so only the
+    longer side of such a run is taken.
     """
     tokens = [token for token in _TOKEN.findall(pattern) if token != r"\b"]
-    return [_expression(max(_SOME_WORDS.split(part), key=len), r"\s+") for part in _alternatives(tokens)]
+    return [max(_SOME_WORDS.split(part), key=len) for part in _alternatives(tokens)]
 
 
 @functools.cache
-def _longest_word(part: bytes) -> bytes:
+def _longest_word(part: str) -> bytes:
     """A run of letters that each match of `part` holds, in lower case. It may be empty."""
-    return max(_WORD.findall(_NOT_LITERAL.sub(b" ", part.lower())), key=len, default=b"")
+    return max(_NOT_LITERAL.sub(b" ", part.encode().lower()).translate(_LETTERS).split(), key=len, default=b"")
 
 
 def _alternatives(tokens: Sequence[str]) -> Iterator[str]:
@@ -229,14 +257,19 @@ def _decoded(log: BinaryIO, found: Scan) -> Iterator[bytes]:
         yield b"\n"
 
 
-def _words_if_short(blocks: Iterator[bytes]) -> tuple[Iterator[bytes], bytes | None]:
-    """The same blocks, and the log's distinct runs of letters in lower case, or None if it is long."""
-    text = b""
-    for block in blocks:
-        text += block
-        if len(text) > _SHORT_LOG_BYTES:
-            return chain([text], blocks), None
-    return iter([text]), b" ".join(set(_WORD.findall(_cleaned(text).lower())))
+def _words_if_short(windows: Iterator[_Window]) -> tuple[Iterator[_Window], bytes | None]:
+    """The same windows, and the log's distinct runs of letters in lower case, or None if it is long or has many."""
+    first, words = list[_Window](), set[bytes]()
+    same = chain(first, windows)
+    for window in windows:
+        first.append(window)
+        if window.offset + len(window.text) > _SHORT_LOG_BYTES:
+            return same, None
+    for window in first:
+        words.update(window.text.translate(_LETTERS).split())
+        if len(words) > _FEW_WORDS:
+            return same, None
+    return same, b" ".join(words)
 
 
 def _windows(blocks: Iterator[bytes]) -> Iterator[_Window]:

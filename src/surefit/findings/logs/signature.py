@@ -12,11 +12,12 @@ first 200 matches count. Each pattern and case needs a sample that gives exactly
 """
 
 import functools
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+
+import rtoml
 
 from surefit.findings.finding import Severity
 
@@ -89,7 +90,7 @@ def later_patterns() -> set[str]:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    return tomllib.loads(path.read_text(encoding="utf-8"))
+    return rtoml.loads(path.read_text(encoding="utf-8"))
 
 
 def _signature(
