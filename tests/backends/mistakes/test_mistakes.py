@@ -137,6 +137,26 @@ def test_the_input_that_holds_a_nan_is_named(devices, fused, monkeypatch):
     assert seen in said(report, "loss-not-finite")
 
 
+@pytest.mark.parametrize("fused", [4, pytest.param(0, marks=pytest.mark.thorough)])
+def test_a_nan_in_the_validation_data_is_named_and_training_is_still_watched(fused, monkeypatch):
+    monkeypatch.setenv("SUREFIT_FUSE_STEPS", str(fused))
+    with surefit_on(1) as report:
+        model = model_of()
+        model.fit(X, Y, 4, epochs=2, validation_data=(changed(X, (38, 1), np.nan), Y), verbose=0)
+        model.train_on_batch(X, changed(Y, 3, np.inf))
+    assert report.codes == ["loss-not-finite"] * 2
+    assert "validation loss is nan at step 10, after epoch 1" in (seen := said(report, "loss-not-finite"))
+    assert "the input sensors has NaN at [2, 1]" in seen
+
+
+@pytest.mark.parametrize("method", ["evaluate", pytest.param("test_on_batch", marks=pytest.mark.thorough)])
+def test_the_layer_that_spoils_an_evaluation_is_named(method):
+    with surefit_on(1) as report:
+        getattr(model_of(layers.Dropout(0.5), layers.Lambda(ops.sqrt, name="root")), method)(X, Y)
+    assert f"the loss of `{method}` is nan" in said(report, "loss-not-finite")
+    assert "the first output that isn't finite is that of root" in said(report, "loss-not-finite")
+
+
 def test_a_nan_that_reaches_the_weights_and_not_the_loss_is_named():
     def hiding(values):
         return ops.where(ops.isnan(values), 0.0, values)

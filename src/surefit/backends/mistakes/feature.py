@@ -32,7 +32,7 @@ class _Watch:
     has_stepped: bool = False
     has_checked_labels: bool = False
     held: collections.deque[Steps] = field(default_factory=collections.deque)
-    """The training steps whose loss hasn't been read."""
+    """The steps whose loss hasn't been read."""
     most_held: int = 0
     open_pass: endless.OpenPass | None = None
     settled: set[str] = field(default_factory=set)
@@ -79,7 +79,9 @@ class ScriptMistakes(Feature):
         self._watches[call] = _Watch()
         try:
             if call.has_loop:
-                return proceed(call)
+                result = proceed(call)
+                self._look(self._end_epoch, call)  # an evaluation has no epochs
+                return result
             self._look(self._begin_lone_step, call)
             result = proceed(call)
             self._look(self._end_lone_step, call, result)
@@ -177,13 +179,13 @@ class ScriptMistakes(Feature):
             self._report(found)
         if call.phase == "predict":
             return
-        trains = call.phase == "train" and not self._losses.is_done
+        is_watched = self._losses.watches(call.phase)
         if not watch.has_stepped:  # on TensorFlow, only this step has built the loss, and perhaps the model
             watch.has_stepped, watch.most_held = True, steps_to_hold(batches[0] if batches else None)
             self._check_labels(call, watch, batches[0] if batches else None)
-            if trains and not self._losses.history_of(call.model).weights:
+            if is_watched and call.phase == "train" and not self._losses.history_of(call.model).weights:
                 self._losses.copy_weights(call.model, steps)
-        if trains:
+        if is_watched:
             watch.held.append(Steps(steps, logs, batches))
             if len(watch.held) >= watch.most_held or len(batches) > 1:
                 self._losses.check(call, watch.held, waits=False)
@@ -199,9 +201,10 @@ class ScriptMistakes(Feature):
 
     def _end_lone_step(self, call: Call, watch: _Watch, logs: Any) -> None:
         self._check_labels(call, watch, None)
+        history = self._losses.history_of(call.model)
         if call.phase == "train":
-            history = self._losses.history_of(call.model)
             history.steps += 1
+        if self._losses.watches(call.phase):
             watch.held.append(Steps(history.steps, logs, [given_arrays(call)]))
             self._end_epoch(call, watch)
 

@@ -30,22 +30,23 @@ class Origin:
     is_in_weights: bool = False
 
 
-def why_not_callable(model: Any) -> str | None:
+def why_not_callable(model: Any, training: bool) -> str | None:
     """Why calling `model` could change it."""
     layers = keras_common.all_layers(model)
     if any(isinstance(layer, keras.layers.TorchModuleWrapper) for layer in layers):
         return "a torch module would update its state"
-    is_called_by_its_step = model.built and keras_common.is_keras_code(model.train_step)
+    step = model.train_step if training else model.test_step
+    is_called_by_its_step = model.built and keras_common.is_keras_code(step)
     return None if is_called_by_its_step or all(layer.built for layer in layers) else "its step doesn't call it whole"
 
 
 def find_origin(call: Call, batch: Any, weights: Weights) -> Origin | None:
     """The first layer, or else the loss, whose output isn't finite with these weights."""
     with _undoing_python(call):
-        return run_in_new_thread(lambda: _call_watched(call.model, batch, weights))
+        return run_in_new_thread(lambda: _call_watched(call.model, batch, weights, call.phase == "train"))
 
 
-def _call_watched(model: Any, batch: Any, weights: Weights) -> Origin | None:
+def _call_watched(model: Any, batch: Any, weights: Weights, training: bool) -> Origin | None:
     thread, values = threading.get_ident(), {id(variable): value for variable, value in weights}
     found: list[Origin] = []
     running: list[Any] = []
@@ -73,8 +74,8 @@ def _call_watched(model: Any, batch: Any, weights: Weights) -> Origin | None:
     no_tape = sys.modules["torch"].no_grad() if keras.backend.backend() == "torch" else contextlib.nullcontext()
     with no_tape, keras.StatelessScope([*metrics, *weights], collect_losses=True, initialize_variables=False):
         with hooks.install({keras_common.OPERATION_CALL: hook}):
-            outputs = model(x, training=True) if keras_common.takes_training(model) else model(x)
-        has_stock_step = keras_common.is_keras_code(model.train_step)
+            outputs = model(x, training=training) if keras_common.takes_training(model) else model(x)
+        has_stock_step = keras_common.is_keras_code(model.train_step if training else model.test_step)
         if (
             not found
             and has_stock_step

@@ -1,7 +1,7 @@
-"""Notices the first training loss that isn't finite, and says what is true of its batch.
+"""Notices the first loss that isn't finite, in training and in evaluation, and says what is true of its batch.
 
-That step spoils the weights, and on JAX it is known only some steps later. So each batch is held until its loss is
-known, and the weights are copied to the host now and then.
+A training step then spoils the weights, and on JAX a loss is known only some steps later. So each batch is held until
+its loss is known, and the weights are copied to the host now and then.
 """
 
 import collections
@@ -26,7 +26,7 @@ from surefit.protocol.journal import Journal
 _MOST_STEPS_HELD, _MOST_VALUES_HELD = 16, 1 << 20
 _MOST_WEIGHTS, _SHARE_OF_TIME = 1 << 25, 0.002
 _FIXES = {
-    "data": "fill in or drop those values before training",
+    "data": "fill in or drop those values",
     "layer": "look there for a log, root, power or division of values that it can't take, or an index out of range",
     "growth": "lower the learning rate, set `clipnorm` or scale the data; if the loss was small, a gradient was NaN",
 }
@@ -55,12 +55,15 @@ class _History:
 
 
 class LossCheck:
-    """Watches the losses of all training calls, until one isn't finite."""
+    """Watches the losses of all calls, until one isn't finite."""
 
     def __init__(self, labels: Labels, journal: Journal) -> None:
         self._labels, self._journal = labels, journal
         self._histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
-        self.is_done = False
+        self._phases = {"train", "test"}
+
+    def watches(self, phase: str) -> bool:
+        return phase in self._phases
 
     def history_of(self, model: Any) -> _History:
         return self._histories.get(model) or self._histories.setdefault(model, _History())
@@ -68,7 +71,7 @@ class LossCheck:
     def copy_weights(self, model: Any, steps: int = 0) -> None:
         """Copies them, `steps` into an epoch, unless that would take a noticeable share of the time or the memory."""
         history, started = self.history_of(model), time.monotonic()
-        if self.is_done or started < history.next_copy or not (weights := _weights_now(model)):
+        if not self.watches("train") or started < history.next_copy or not (weights := _weights_now(model)):
             return
         if is_finite([value for _, value in weights]):
             history.weights, history.copied_after = weights, history.steps + steps
@@ -77,7 +80,7 @@ class LossCheck:
     def check_weights(self, call: Call) -> None:
         """Names weights that are NaN under a finite loss, as when a ReLU turns their outputs into 0."""
         history, started = self.history_of(call.model), time.monotonic()
-        if self.is_done or started < history.next_check:
+        if not self.watches("train") or started < history.next_check:
             return
         weights = [(one, value) for one, value in _weights_now(call.model) if one.trainable and is_numeric(value)]
         spoilt = [variable.path for variable, value in weights if np.isnan(value).any()]
@@ -95,24 +98,27 @@ class LossCheck:
         finished = []
         while held and (waits or _is_ready(held[0].logs)):
             finished.append(held.popleft())
-        if not finished or self.is_done:
+        if not finished or not self.watches(call.phase):
             return
-        if math.isfinite(newest := _loss(finished[-1].logs)):
-            self.history_of(call.model).last_finite_loss = newest
-            return
-        self.is_done = True
-        for steps in finished:
+        for steps in finished[-1:] if math.isfinite(_loss(finished[-1].logs)) else finished:
             if not math.isfinite(loss := _loss(steps.logs)):
+                self._phases -= {call.phase, "test"}  # weights that training has spoilt would spoil any evaluation
                 self._report(call, steps, loss)
                 break
-            self.history_of(call.model).last_finite_loss = loss
+            if call.phase == "train":
+                self.history_of(call.model).last_finite_loss = loss
 
     def _report(self, call: Call, steps: Steps, loss: float) -> None:
         index, number = 0, steps.last
         if isinstance(steps.logs, FusedLogs):
             index = int(steps.logs.finite_steps)
             number = steps.logs.steps_before + index + 1
-        summary = f"the loss is {loss} at step {number}" + (f" of epoch {call.epoch + 1}" if call.has_loop else "")
+        if call.phase == "train":
+            summary = f"the loss is {loss} at step {number}" + (f" of epoch {call.epoch + 1}" if call.has_loop else "")
+        elif call.is_validation and call.parent:
+            summary = f"the validation loss is {loss} at step {number}, after epoch {call.parent.epoch + 1}"
+        else:
+            summary = f"the loss of `{call.method}` is {loss}" + (f" at step {number}" if call.has_loop else "")
         batch = steps.batches[index] if index < len(steps.batches) else None
         steps_before = number - 1 + (self.history_of(call.model).steps if call.has_loop else 0)
         seen, fix = self._explain(call, batch, steps_before)
@@ -136,8 +142,13 @@ class LossCheck:
 
     def _explain_by_layers(self, call: Call, batch: Any, steps_before: int) -> tuple[list[str], str]:
         history, seen = self.history_of(call.model), []
-        if reason := layers.why_not_callable(call.model):
+        if reason := layers.why_not_callable(call.model, call.phase == "train"):
             return [f"the layers can't be looked at: {reason}"], ""
+        if call.phase == "test":  # it changes no weight
+            origin = (now := _weights_now(call.model)) and layers.find_origin(call, batch, now)
+            if origin and origin.is_in_weights:
+                return [f"{origin.words}, whose weights aren't finite"], _FIXES["growth"]
+            return ([origin.words], _FIXES["layer"]) if origin else ([], "")
         if has_copy := bool(history.weights) and (age := steps_before - history.copied_after) >= 0:
             weights = f"with the weights of {plural(age, 'step')} earlier" if age else "with that step's weights"
             if origin := layers.find_origin(call, batch, history.weights):
