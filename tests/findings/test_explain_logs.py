@@ -55,6 +55,9 @@ def test_a_prefix_is_kept_in_the_quote(prefix):
     [
         (COLOURED, "no-kernel-image-for-gpu"),
         ("Killed", "host-ram-exhausted"),
+        ("Epoch one\nKilled", "host-ram-exhausted"),
+        (FAULT.replace(" ", "\N{NO-BREAK SPACE}"), "no-kernel-image-for-gpu"),
+        (json.dumps(FAULT.replace("kernel ", "kernel\n")), "no-kernel-image-for-gpu"),
         ('RuntimeError: Need to be inside "with strategy.scope()"', "variable-outside-strategy-scope"),
     ],
 )

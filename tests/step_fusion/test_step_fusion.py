@@ -170,6 +170,23 @@ def test_a_step_that_the_framework_is_told_to_run_eagerly_is_not_fused(calls):
     assert not calls
 
 
+@pytest.mark.backends("tensorflow")
+def test_determinism_that_is_turned_on_between_calls_ends_fusion_and_not_the_run(capfd):
+    from tensorflow.python.framework import config
+
+    def work():
+        model = keras.Sequential([keras.Input(X.shape[1:]), keras.layers.Dense(1)])
+        model.predict(X, 4, verbose=0)
+        config.enable_op_determinism()
+        try:
+            return model.predict(X, 4, verbose=0)
+        finally:
+            config.disable_op_determinism()
+
+    assert_as_stock(work)
+    assert "Timestamp" not in capfd.readouterr().err
+
+
 @pytest.mark.skipif(not ON_JAX or gpu_count() > 0, reason="only JAX compiles the step anew, and only a CPU repeats")
 @pytest.mark.parametrize("rounds_alike", [True, False])
 def test_a_loop_that_rounds_differently_is_not_used(calls, monkeypatch, rounds_alike):

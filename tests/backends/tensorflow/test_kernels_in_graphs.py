@@ -225,3 +225,12 @@ def test_a_graph_that_the_single_threaded_executor_refuses_loses_no_step(monkeyp
     (single, _), (fused, _) = (fit_with_steps_fused(monkeypatch, steps, *layers) for steps in (1, 4))
     assert refusal.call_count == 2
     assert_same(fused, single, tolerance=0)
+
+
+@pytest.mark.skipif(gpu_count() > 0, reason="a GPU's steps keep the default executor")
+def test_an_error_on_the_single_threaded_executor_says_how_to_find_its_layer(monkeypatch):
+    monkeypatch.setenv("SUREFIT_FUSE_STEPS", "4")
+    tokens = np.arange(11)[:, None]
+    with surefit_on(1), pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)not in \[0, 7\).*--off fusion"):
+        model = keras.Sequential([keras.Input((1,), dtype="int32"), keras.layers.Embedding(7, 3), GRU(5)])
+        model.predict(tokens, 1, verbose=0)

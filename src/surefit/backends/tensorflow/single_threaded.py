@@ -11,6 +11,8 @@ import tensorflow as tf
 from surefit.compat import tensorflow_graphs, tensorflow_xla
 from surefit.compat.hooks import Function
 
+NAMES_NO_NODE = "To see which layer failed, run again with Surefit's `--off fusion`."
+"""This executor leaves the operation out of its errors."""
 _VARIABLE_OPS = ("ReadVariableOp", "Assign", "Resource", "VariableShape")
 
 

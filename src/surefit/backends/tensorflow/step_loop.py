@@ -60,7 +60,10 @@ class Loop:
         try:
             done: Carried = self._graph(iterator, _leaves(first), tf.constant(most))
         except Exception as error:
-            if self._call_step is self._step or not single_threaded.is_refusal(error):
+            if self._call_step is self._step:
+                raise
+            if not single_threaded.is_refusal(error):
+                error.add_note(single_threaded.NAMES_NO_NODE)
                 raise
             self._build(self._step, iterator, first)
             return self.run(iterator, first, most)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from surefit.backends.tensorflow import usage
 from surefit.backends.tensorflow.step_loop import Loop
-from surefit.compat import keras_loop, keras_tensorflow
+from surefit.compat import keras_loop, keras_tensorflow, start_up
 from surefit.step_fusion.epoch import Epoch
 from surefit.step_fusion.profile import Sample, StepProfile, UnfusableError
 from surefit.step_fusion.runner import Runner
@@ -28,6 +28,8 @@ class TensorFlowRunner(Runner):
         self._reading = self._thread_seconds = self._tracing_seconds = 0.0
 
     def obstacle(self) -> str | None:
+        if start_up.is_deterministic():
+            return "`enable_op_determinism` forbids the clock that bounds a fused call"
         return "TensorFlow runs functions eagerly" if tf.config.functions_run_eagerly() else None
 
     def read(self, epoch: Epoch) -> Any:

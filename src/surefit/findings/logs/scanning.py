@@ -37,7 +37,7 @@ _SHORT_LOG_BYTES, _FEW_WORDS = 40 << 20, 20_000
 
 _COLOUR = re.compile(rb"\x1b\[[0-?]{0,32}+[@-~](?:\x1b\[[0-?]{0,32}+[@-~])*+")
 """A run of control sequences. The first is spelled out, since `re` skips ahead only to a literal."""
-_SPELLED_ESCAPES = (rb"\u001b", b"#033")  # by JSON, as in Docker's own log files, and by syslog
+_SPELLED = {rb"\u001b": b"\x1b", rb"\u00a0": b" ", b"#033": b"\x1b"}  # by JSON, as in Docker's own logs, and by syslog
 _UNPRINTED = b"\0\b"
 _CUT_CHARACTER = re.compile(r"(?<=\.\.\.)\ufffd{1,3}|\ufffd(?=\.\.\.)")
 _TOKEN = re.compile(r"[^\\[()|]+|\\.|\[(?:\\.|[^]])*]|.")
@@ -47,7 +47,7 @@ _LETTERS = bytes(ord(chr(byte).lower()) if bytes([byte]).isalpha() else ord(" ")
 """A table that leaves only letters, in lower case, and spaces."""
 _NOT_LITERAL = re.compile(rb"\\x..|\\[^(\[]|[(\[].*[)\]]|[(\[]|[a-z](?=[?*{])")
 """Escapes, optional letters, and everything from the first group or class to the last."""
-_SPACE = r"(?:[\s\xc2\xa0]|\\[nrt])+"
+_SPACE = r"(?:[\s\xc2\xa0]|\\+[nrt])+"
 """What a pattern's space matches: a message may be wrapped, JSON escapes white space, web pages use no-break spaces."""
 
 
@@ -284,9 +284,9 @@ def _windows(blocks: Iterator[bytes]) -> Iterator[_Window]:
 
 
 def _cleaned(text: bytes) -> bytes:
-    for spelled in _SPELLED_ESCAPES:
+    for spelled, meant in _SPELLED.items():
         if spelled[0] in text:  # one byte is found much faster than several
-            text = text.replace(spelled, b"\x1b")
+            text = text.replace(spelled, meant)
     return _COLOUR.sub(b"", text).translate(None, _UNPRINTED)
 
 
