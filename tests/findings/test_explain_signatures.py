@@ -70,7 +70,7 @@ def test_each_pattern_has_a_sample():
 
 def test_a_short_log_is_searched_as_a_long_one_is(monkeypatch):
     samples = [sample.encode() for reading in READINGS for sample in reading.samples]
-    logs = [b"\n".join(samples[start::20]) for start in range(20)]
+    logs = [b"\n".join(samples[start::8]) for start in range(8)]
     short = [scan(io.BytesIO(log), patterns()) for log in logs]
     monkeypatch.setattr("surefit.findings.logs.scanning._SHORT_LOG_BYTES", 0)
     assert [scan(io.BytesIO(log), patterns()) for log in logs] == short

@@ -248,6 +248,7 @@ def test_a_layer_that_stock_keras_fails_on_takes_its_kernel_untimed(monkeypatch)
     assert (report.paths, report.codes) == (["fused"], [])
 
 
+@pytest.mark.thorough
 def test_an_eager_step_is_fused_too():
     report = assert_exact(lambda: trained(model_of(GRU(17), run_eagerly=True), X, Y, batch_size=11), devices=1)
     assert report.paths == ["fused"]

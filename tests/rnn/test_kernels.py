@@ -134,7 +134,10 @@ def test_any_covered_configuration(seed, target, monkeypatch):
 
 
 @pytest.mark.skipif(not ON_JAX, reason="only there does one operation span the devices")
-@pytest.mark.parametrize(("kind", "units", "devices", "rows"), [("gru", 16, 8, 3), ("simple", 130, 3, 7)])
+@pytest.mark.parametrize(
+    ("kind", "units", "devices", "rows"),
+    [("gru", 16, 8, 3), pytest.param("simple", 130, 3, 7, marks=pytest.mark.thorough)],
+)
 def test_both_directions_on_several_devices(kind, units, devices, rows, target, monkeypatch):
     plan_for(RTX_3090, monkeypatch)
     options = {"return_sequences": True, "return_state": True, "recurrent_dropout": 0.3 * (kind == "simple"), "seed": 1}

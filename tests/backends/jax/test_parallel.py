@@ -98,7 +98,9 @@ def test_model_parallel_is_left_alone():
     assert "ModelParallel" in report.finding("distribution-left-alone")["evidence"]
 
 
-@pytest.mark.parametrize("options", [{"run_eagerly": True}, {"jit_compile": False}])
+@pytest.mark.parametrize(
+    "options", [pytest.param({"run_eagerly": True}, marks=pytest.mark.thorough), {"jit_compile": False}]
+)
 def test_a_step_that_is_not_jitted_runs_whole_and_says_so(options):
     assert_exact(lambda: trained(small_model(**options), X[:7], Y[:7], epochs=2), findings=["batch-not-shared"])
 

@@ -79,7 +79,7 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("use", [pytest.param("second derivative", marks=pytest.mark.thorough), "forward mode"])
 def test_a_layer_that_can_not_use_its_kernel_costs_no_trace(kernels, use):
     def work():
         model = small_model(drawing := Recurring(USES[use]))

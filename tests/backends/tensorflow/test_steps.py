@@ -63,7 +63,9 @@ def test_forward_and_backward_run_on_every_device(scope):
     assert report.codes == []
 
 
-@pytest.mark.parametrize("inside", [True, False], ids=["fit in the scope", "fit after it"])
+@pytest.mark.parametrize(
+    "inside", [True, pytest.param(False, marks=pytest.mark.thorough)], ids=["fit in the scope", "fit after it"]
+)
 def test_the_scripts_own_strategy_gives_one_devices_numbers(inside):
     def work(strategy):
         with strategy.scope():
