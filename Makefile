@@ -17,11 +17,11 @@ demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py
 
 # Many tests start Surefit anew, which is slow where Python may not write bytecode.
-# Many JAX tests only wait, so that run gets a third worker.
+# Many tests only wait, so it takes more workers than cores to keep two busy.
 test: lint
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest --numprocesses 3
-	$(BIN)/pytest --numprocesses 2 --backend tensorflow
+	$(BIN)/pytest --numprocesses 4
+	$(BIN)/pytest --numprocesses 3 --backend tensorflow
 	$(BIN)/pytest --numprocesses 2 --backend torch
 
 # The oldest supported Keras, and Colab's. OLDER_TESTS= runs all tests on them.
