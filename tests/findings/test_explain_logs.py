@@ -113,6 +113,13 @@ def test_the_automaton_finds_what_the_pattern_itself_would(pattern, text, occurs
     assert (pattern in found.quotes, pattern in found.last, scanning.occurs([pattern])(text)) == (occurs,) * 3
 
 
+@pytest.mark.parametrize("space", ["\\n", "\N{NO-BREAK SPACE}"])
+def test_a_message_with_spelled_spaces_is_found_at_any_distance_from_other_such_spaces(space):
+    for distance in range(0, 5000, 53):
+        log = f"a\\tb{'.' * distance}no kernel{space}image{space}is available{'.' * distance}c\N{NO-BREAK SPACE}d"
+        assert scanning.scan(io.BytesIO(log.encode()), ["no kernel image is available"]).quotes, distance
+
+
 @pytest.mark.parametrize("is_kept", [False, True])
 def test_matches_are_found_whether_or_not_the_automaton_is_replaced_on_the_way(is_kept, monkeypatch):
     monkeypatch.setattr(scanning, "BLOCK_BYTES", 9000)

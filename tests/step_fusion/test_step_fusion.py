@@ -175,7 +175,7 @@ def test_determinism_that_is_turned_on_between_calls_ends_fusion_and_not_the_run
     from tensorflow.python.framework import config
 
     def work():
-        model = keras.Sequential([keras.Input(X.shape[1:]), keras.layers.Dense(1)])
+        model = model_of()
         model.predict(X, 4, verbose=0)
         config.enable_op_determinism()
         try:

@@ -179,13 +179,12 @@ class ScriptMistakes(Feature):
             self._report(found)
         if call.phase == "predict":
             return
-        is_watched = self._losses.watches(call.phase)
         if not watch.has_stepped:  # on TensorFlow, only this step has built the loss, and perhaps the model
             watch.has_stepped, watch.most_held = True, steps_to_hold(batches[0] if batches else None)
             self._check_labels(call, watch, batches[0] if batches else None)
-            if is_watched and call.phase == "train" and not self._losses.history_of(call.model).weights:
+            if call.phase == "train" and not self._losses.history_of(call.model).weights:
                 self._losses.copy_weights(call.model, steps)
-        if is_watched:
+        if self._losses.watches(call.phase):
             watch.held.append(Steps(steps, logs, batches))
             if len(watch.held) >= watch.most_held or len(batches) > 1:
                 self._losses.check(call, watch.held, waits=False)
@@ -201,10 +200,10 @@ class ScriptMistakes(Feature):
 
     def _end_lone_step(self, call: Call, watch: _Watch, logs: Any) -> None:
         self._check_labels(call, watch, None)
-        history = self._losses.history_of(call.model)
-        if call.phase == "train":
-            history.steps += 1
         if self._losses.watches(call.phase):
+            history = self._losses.history_of(call.model)
+            if call.phase == "train":
+                history.steps += 1
             watch.held.append(Steps(history.steps, logs, [given_arrays(call)]))
             self._end_epoch(call, watch)
 

@@ -35,8 +35,7 @@ def why_not_callable(model: Any, training: bool) -> str | None:
     layers = keras_common.all_layers(model)
     if any(isinstance(layer, keras.layers.TorchModuleWrapper) for layer in layers):
         return "a torch module would update its state"
-    step = model.train_step if training else model.test_step
-    is_called_by_its_step = model.built and keras_common.is_keras_code(step)
+    is_called_by_its_step = model.built and _has_stock_step(model, training)
     return None if is_called_by_its_step or all(layer.built for layer in layers) else "its step doesn't call it whole"
 
 
@@ -75,14 +74,17 @@ def _call_watched(model: Any, batch: Any, weights: Weights, training: bool) -> O
     with no_tape, keras.StatelessScope([*metrics, *weights], collect_losses=True, initialize_variables=False):
         with hooks.install({keras_common.OPERATION_CALL: hook}):
             outputs = model(x, training=training) if keras_common.takes_training(model) else model(x)
-        has_stock_step = keras_common.is_keras_code(model.train_step if training else model.test_step)
         if (
             not found
-            and has_stock_step
+            and _has_stock_step(model, training)
             and not is_finite(keras_losses.compute_loss(model, x, y, outputs, sample_weight))
         ):
             return Origin("every layer's output is finite, and the loss that is computed from them isn't")
     return found[0] if found else None
+
+
+def _has_stock_step(model: Any, training: bool) -> bool:
+    return keras_common.is_keras_code(model.train_step if training else model.test_step)
 
 
 def _name(layer: Any) -> str:

@@ -100,13 +100,19 @@ class LossCheck:
             finished.append(held.popleft())
         if not finished or not self.watches(call.phase):
             return
-        for steps in finished[-1:] if math.isfinite(_loss(finished[-1].logs)) else finished:
+        if math.isfinite(newest := _loss(finished[-1].logs)):
+            self._note_finite(call, newest)
+            return
+        self._phases -= {call.phase, "test"}  # weights that training has spoilt would spoil any evaluation
+        for steps in finished:
             if not math.isfinite(loss := _loss(steps.logs)):
-                self._phases -= {call.phase, "test"}  # weights that training has spoilt would spoil any evaluation
                 self._report(call, steps, loss)
                 break
-            if call.phase == "train":
-                self.history_of(call.model).last_finite_loss = loss
+            self._note_finite(call, loss)
+
+    def _note_finite(self, call: Call, loss: float) -> None:
+        if call.phase == "train":
+            self.history_of(call.model).last_finite_loss = loss
 
     def _report(self, call: Call, steps: Steps, loss: float) -> None:
         index, number = 0, steps.last
