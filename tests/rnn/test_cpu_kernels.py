@@ -115,7 +115,7 @@ def test_the_source_compiles_to_avx_512(tmp_path):
     ("old", "new"),
     [
         ("d_state[0] *= update.value;", "d_state[0] *= update.value * 1.002f;"),
-        ("      show(d, rank, -1, state);\n", ""),
+        ("      show(rank, -1, state);\n", ""),
     ],
     ids=["a slightly wrong gradient", "an unwritten result"],
 )

@@ -18,7 +18,7 @@ from pathlib import Path
 from surefit.bridges.arguments import Kernel, KernelError, name_for
 from surefit.cache.entries import processor_kind
 
-_HEADERS = ("vectors.h", "tasks.h", "xla_ffi.h")
+_HEADERS = ("vectors.h", "cores.h", "tasks.h", "xla_ffi.h")
 _COMPILERS = ("c++", "g++", "clang++")
 _OPTIONS = (
     *("-std=c++17", "-O2", "-g0", "-w", "-ffp-contract=fast", "-fno-strict-aliasing", "-fno-exceptions", "-fno-rtti"),

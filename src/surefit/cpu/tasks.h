@@ -1,7 +1,7 @@
 // Runs a kernel's tasks on the framework's own threads, and gives it scratch memory. Surefit starts no thread.
 
 extern "C" void *malloc(unsigned long), free(void*);
-extern "C" int sched_yield(), madvise(void*, unsigned long, int);
+extern "C" int madvise(void*, unsigned long, int);
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long most(long a, long b) { return a > b ? a : b; }
@@ -62,12 +62,36 @@ class Scratch {
   long* block;  // it starts with its size
 };
 
-// A job is a row of phases, and a phase is some tasks that may run at once:
+// Tasks that threads draw in order.
+struct Counter {
+  long total, drawn, done;
+  char padding[2 * Arena::CACHE_LINE];  // another core counts on the next one
+
+  template <typename Function>
+  INLINE void draw(Function run) {
+    for (long task; (task = __atomic_fetch_add(&drawn, 1, __ATOMIC_RELAXED)) < total;) {
+      run(task);
+      __atomic_add_fetch(&done, 1, __ATOMIC_RELEASE);
+    }
+  }
+
+  void await(long tasks) const {
+    constexpr int SPINS = 4000;  // after them, the thread that is awaited may need this core
+    for (int spins = 0; __atomic_load_n(&done, __ATOMIC_ACQUIRE) < tasks;) spins < SPINS ? ++spins : sched_yield();
+  }
+};
+
+constexpr int MOST_CHAINS = 2;
+
+// A job has opening tasks, then chains that are independent of each other, and then closing tasks. A chain is a row of
+// phases, and a phase is some tasks that may run at once:
 //
-//   long phases(), tasks(phase)
-//   void run(phase, task, worker)   `worker` is below the number of threads, and is this thread's alone
+//   long opening_tasks(), chain_count(), phases(chain), tasks(chain, phase), closing_tasks()
+//   void open(task), close(task)
+//   void run(chain, phase, task, worker)   `worker` is below the number of threads, and is this thread's alone
 //
-// Threads draw tasks in order, so a task waits only for tasks that are running, and any number of threads will finish.
+// A thread keeps to one chain until all its tasks are drawn, so that their data stays in that core's caches. A task
+// waits only for tasks that are running, so any number of threads will finish.
 template <typename Job>
 class Queue {
  public:
@@ -76,47 +100,67 @@ class Queue {
     if (!queue) return false;
     *queue = {};
     queue->job = &job, queue->holders = 1;
-    for (long phase = 0; phase < job.phases(); ++phase) queue->total += job.tasks(phase);
-    if (pool.parallel && threads > 1) {
-      pool.parallel(work, queue, threads, 0);
-    } else {
-      for (long helper = 1; helper < threads; ++helper) {
-        __atomic_add_fetch(&queue->holders, 1, __ATOMIC_RELAXED);
-        if (!pool.schedule(&pool, help, queue)) __atomic_sub_fetch(&queue->holders, 1, __ATOMIC_RELAXED);
-      }
-      work(queue);
-    }
-    queue->await(queue->total);
+    queue->opening.total = job.opening_tasks(), queue->closing.total = job.closing_tasks();
+    for (long chain = 0; chain < job.chain_count(); ++chain)
+      for (long phase = 0; phase < job.phases(chain); ++phase) queue->chains[chain].total += job.tasks(chain, phase);
+    if (pool.parallel && threads > 1) pool.parallel(join, queue, threads, 0);
+    else queue->lead(pool, threads);
+    queue->await_chains();
+    queue->closing.await(queue->closing.total);
     queue->leave();
     return true;
   }
 
  private:
+  Counter opening, chains[MOST_CHAINS], closing;
   Job* job;
-  long total, drawn, done, workers, holders;
+  long workers, holders;
+  Cores cores;
 
-  static void work(void* pointer) {
-    Queue& queue = *(Queue*)pointer;
-    const FlushDenormals flushing;
-    const long worker = __atomic_fetch_add(&queue.workers, 1, __ATOMIC_RELAXED);
-    long phase = -1, first = 0, end = 0;
-    for (long task; (task = __atomic_fetch_add(&queue.drawn, 1, __ATOMIC_RELAXED)) < queue.total;) {
-      while (task >= end) first = end, end += queue.job->tasks(++phase);
-      queue.await(first);
-      queue.job->run(phase, task - first, worker);
-      __atomic_add_fetch(&queue.done, 1, __ATOMIC_RELEASE);
+  void lead(const Pool& pool, long threads) {
+    long called = workers = 1;
+    cores.claim();
+    for (long helper = 1; helper < threads; ++helper) {
+      __atomic_add_fetch(&holders, 1, __ATOMIC_RELAXED);
+      if (pool.schedule(&pool, help, this)) ++called;
+      else __atomic_sub_fetch(&holders, 1, __ATOMIC_RELAXED);
     }
+    work(0, called);
   }
 
   static void help(void* pointer) {
-    work(pointer);
-    ((Queue*)pointer)->leave();
+    Queue& queue = *(Queue*)pointer;
+    queue.cores.claim();
+    join(pointer);
+    queue.leave();
   }
 
-  void await(long tasks) {
-    constexpr int SPINS = 4000;  // after them, the thread that is awaited may need this core
-    for (int spins = 0; __atomic_load_n(&done, __ATOMIC_ACQUIRE) < tasks;)
-      spins < SPINS ? ++spins : sched_yield();
+  static void join(void* pointer) {
+    Queue& queue = *(Queue*)pointer;
+    queue.work(__atomic_fetch_add(&queue.workers, 1, __ATOMIC_RELAXED), 0);
+  }
+
+  // `called` is how many workers this thread expects, if it has woken them.
+  void work(long worker, long called) {
+    const FlushDenormals flushing;
+    opening.draw([&](long task) { job->open(task); });
+    if (__atomic_load_n(&workers, __ATOMIC_RELAXED) < called) Cores::yield_if_one_is_idle();
+    for (long turn = 0; turn < MOST_CHAINS; ++turn) {
+      const long chain = (worker + turn) % MOST_CHAINS;
+      long phase = -1, first = 0, end = 0;
+      chains[chain].draw([&](long task) {
+        while (task >= end) first = end, end += job->tasks(chain, ++phase);
+        opening.await(opening.total);
+        chains[chain].await(first);
+        job->run(chain, phase, task - first, worker);
+      });
+    }
+    closing.draw([&](long task) { await_chains(), job->close(task); });
+  }
+
+  void await_chains() const {
+    opening.await(opening.total);
+    for (const Counter& chain : chains) chain.await(chain.total);
   }
 
   void leave() {

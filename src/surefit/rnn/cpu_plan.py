@@ -46,10 +46,10 @@ class CpuPlan:
     def forward(self, xp: Any, call: KernelCall, inputs: Inputs, save: bool) -> tuple[list[Results], Any]:
         cell, units = CELLS[self.recurrence.cell], self.recurrence.units
         rows, steps = (size_of(inputs.sequences, axis) for axis in range(2))
-        line = (cell.gates + cell.states + cell.has_extra) * (units + -units % _MOST_LANES)
+        saved_sizes = [count * (units + -units % _MOST_LANES) for count in (cell.gates, cell.states + cell.has_extra)]
         wanted = tuple(
             (
-                Result((rows, steps, line), "float32") if save else None,
+                tuple(Result((rows, steps, size), "float32") if save else None for size in saved_sizes),
                 Results(
                     Result((rows, steps, units), "float32") if call.return_sequences else None,
                     tuple(map(Result.like, operands.initial)),

@@ -65,7 +65,7 @@ class TensorFlowRunner(Runner):
         form = self._form(epoch, batch)
         profile = self.profiles.get(form)
         loop = self._loops.get(profile) if profile and not profile.is_refused else None
-        if profile and loop and (steps := epoch.steps_on_offer(profile.steps_a_call(loop.capacity))) > 1:
+        if profile and loop and (steps := epoch.steps_on_offer(loop.capacity)) > 1:  # the loop watches the clock
             if epoch.checked_loop is loop or loop.is_current(self._traced, batch):
                 epoch.checked_loop = loop
                 return self._fused(epoch, loop, profile, batch, steps)

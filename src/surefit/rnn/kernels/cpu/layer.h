@@ -13,9 +13,22 @@ struct Operands {
   float* initial[STATES];   // [B, H]
 };
 
+// What the forward pass keeps of each line, as vectors of the layer's width; cells.h says what they are. It is two arrays
+// because malloc recycles none over 32 MiB, and faulting one in anew can add a tenth to a step.
+struct Saved {
+  static constexpr int EXTRA = STATES, STATE_VECTORS = STATES + Cell::HAS_EXTRA;
+  float *sums, *states;  // null for inference
+
+  INLINE Saved from(long line, long width) const {
+    return sums ? Saved{sums + line * G * width, states + line * STATE_VECTORS * width} : *this;
+  }
+
+  INLINE Upcoming upcoming_sums(long lines, long width) const { return {sums, from(lines, width).sums}; }
+};
+
 struct Direction : Operands {
   long go_backwards, input_masks;
-  float* saved;  // a SavedLine for each line, or null for inference
+  Saved saved;
 };
 
 struct Layer {
@@ -25,6 +38,7 @@ struct Layer {
 
   // H, padded to whole vectors. What lies in the padding never reaches a real unit.
   INLINE long width() const { return round_up(units, LANES); }
+  INLINE bool is_wide() const { return G * units * (features + units) > 1 << 18; }  // weights outgrow a core's cache
   INLINE float* input(long row, long time) const { return sequences + (row * steps + time) * features; }
   INLINE bool counts(long row, long time) const { return !mask || mask[row * steps + time]; }
 
@@ -37,9 +51,17 @@ struct Layer {
   }
 };
 
-// Where a line's saved vectors lie, in multiples of the width. cells.h says what they are.
-struct SavedLine {
-  static constexpr int SUMS = 0, BEFORE = G, EXTRA = G + STATES, VECTORS = EXTRA + Cell::HAS_EXTRA;
+// How the gates' sums are cut into products. Where all gates multiply the same vectors, one product serves them, and
+// only its end is padded. Otherwise each gate has its own.
+struct Gates {
+  int together;  // in a product
+  long columns;  // of a product
+  long stride;   // from one gate's sums to the next's
+
+  INLINE static Gates of(const Layer& layer, const Direction& d) {
+    const bool are_alike = !Cell::HAS_EXTRA && !d.state_dropout && d.input_masks <= 1;
+    return are_alike ? Gates{G, G * layer.units, layer.units} : Gates{1, layer.units, layer.width()};
+  }
 };
 
 constexpr bool HAS_LATE_GATE = Cell::EARLY_GATES < G;
@@ -49,38 +71,74 @@ struct Span {
   long first, end;
 };
 
-// Which steps are computed, and in what order. Masked ones are left out, so a row's step k is its k-th that counts.
-//
-// Rows are ranked by length, longest first, so those that have a step k are the first few. A line is one step of one
-// row; lines are numbered by step and then by rank.
-class Schedule {
- public:
-  void lay_out(Arena& arena, const Layer& given) {
-    layer = &given;
-    order = arena.take<int>(given.rows), lengths = arena.take<int>(given.rows);
-    times = given.mask ? arena.take<int>(given.rows * given.steps) : nullptr;
-    first_lines = arena.take<long>(given.steps + 1), longer = arena.take<int>(given.steps + 1);
+// Which steps are computed. Masked ones are left out, so a row's step k is its k-th that counts.
+struct Lengths {
+  int *order, *lengths;  // the rows, longest first, and the length of each row
+  int* times;            // [B, T]: of each row's steps, or null without a mask
+
+  void lay_out(Arena& arena, const Layer& layer) {
+    order = arena.take<int>(layer.rows), lengths = arena.take<int>(layer.rows);
+    times = layer.mask ? arena.take<int>(layer.rows * layer.steps) : nullptr;
+    longer = arena.take<int>(layer.steps + 1);
   }
 
-  void plan() {
-    const long rows = layer->rows, steps = layer->steps;
+  void measure(const Layer& layer) {
+    const long rows = layer.rows, steps = layer.steps;
     for (long k = 0; k <= steps; ++k) longer[k] = 0;
     for (long row = 0; row < rows; ++row) {
       long length = times ? 0 : steps;
       for (long time = 0; times && time < steps; ++time)
-        if (layer->counts(row, time) || !is_finite(layer->input(row, time))) times[row * steps + length++] = time;
+        if (layer.counts(row, time) || !is_finite(layer.input(row, time), layer.features))
+          times[row * steps + length++] = time;
       ++longer[lengths[row] = length];
     }
     for (long k = steps, above = 0; k >= 0; --k) above += longer[k], longer[k] = above - longer[k];
-    first_lines[0] = 0;
-    for (long k = 0; k < steps; ++k) first_lines[k + 1] = first_lines[k] + longer[k];
     for (long row = 0; row < rows; ++row) order[longer[lengths[row]]++] = row;
+  }
+
+ private:
+  int* longer;
+
+  // Keras computes a masked step and drops it, which lets a NaN or an infinity there into the gradients.
+  static bool is_finite(const float* input, long features) {
+    constexpr unsigned EXPONENT = 0x7f800000;
+    Bits found = {};
+    long at = 0;
+    for (; at + LANES <= features; at += LANES) found |= (Bits)(((Bits)load(input + at) & EXPONENT) == EXPONENT);
+    for (; at < features; ++at) found[0] |= !__builtin_isfinite(input[at]);
+    for (int lane = 1; lane < LANES; ++lane) found[0] |= found[lane];
+    return !found[0];
+  }
+};
+
+// The order in which one chain takes its rows and steps.
+//
+// Its rows are ranked by length, longest first, so those that have a step k are the first few. A line is one step of one
+// row; lines are numbered by step and then by rank.
+class Schedule {
+ public:
+  long rows;
+
+  // Of every `parts`-th row by length, from the `part`-th on. So the parts have about equally many lines.
+  void lay_out(Arena& arena, const Layer& layer, long part, long parts) {
+    first = part, stride = parts, rows = divide_up(layer.rows - part, parts), steps = layer.steps;
+    order = arena.take<int>(rows), first_lines = arena.take<long>(steps + 1);
+  }
+
+  void plan(const Lengths& all, long first_line) {
+    lengths = all.lengths, times = all.times;
+    for (long rank = 0; rank < rows; ++rank) order[rank] = all.order[first + rank * stride];
+    first_lines[0] = first_line;
+    for (long k = 0, count = rows; k < steps; ++k) {
+      while (count && length(count - 1) <= k) --count;
+      first_lines[k + 1] = first_lines[k] + count;
+    }
   }
 
   INLINE long row(long rank) const { return order[rank]; }
   INLINE long length(long rank) const { return lengths[order[rank]]; }
   INLINE long line(long k, long rank = 0) const { return first_lines[k] + rank; }
-  INLINE long longest() const { return layer->rows ? length(0) : 0; }
+  INLINE long longest() const { return rows ? length(0) : 0; }
 
   // How many of `ranks` have a step k.
   INLINE long active(Span ranks, long k) const { return most(0, least(ranks.end, line(k + 1) - line(k)) - ranks.first); }
@@ -88,49 +146,66 @@ class Schedule {
   // Of a row's step k. After its last, it is the time just past the end of the walk.
   INLINE long time(const Direction& d, long rank, long k) const {
     const long count = length(rank), at = d.go_backwards ? count - 1 - k : k;
-    return k == count ? (d.go_backwards ? -1 : layer->steps) : times ? times[row(rank) * layer->steps + at] : at;
+    return k == count ? (d.go_backwards ? -1 : steps) : times ? times[row(rank) * steps + at] : at;
   }
 
   // The times whose output is the state after step k: its own, and the masked ones up to the next. k may be -1.
   INLINE Span shown(const Direction& d, long rank, long k) const {
-    const long own = k >= 0 ? time(d, rank, k) : d.go_backwards ? layer->steps - 1 : 0, next = time(d, rank, k + 1);
+    const long own = k >= 0 ? time(d, rank, k) : d.go_backwards ? steps - 1 : 0, next = time(d, rank, k + 1);
     return d.go_backwards ? Span{next + 1, own + 1} : Span{own, next};
   }
 
-  // One of `parts` stretches of ranks that have about equally many lines within `steps`.
-  Span share(long part, long parts, Span steps) const {
-    return {edge(part, parts, steps), part + 1 == parts ? layer->rows : edge(part + 1, parts, steps)};
+  // One of `parts` stretches of ranks that have about equally many lines within `span`.
+  Span share(long part, long parts, Span span) const {
+    return {edge(part, parts, span), part + 1 == parts ? rows : edge(part + 1, parts, span)};
   }
 
  private:
-  const Layer* layer;
-  int *order, *lengths, *times, *longer;
-  long* first_lines;
+  long first, stride, steps, *first_lines;
+  int *order, *lengths, *times;
 
-  // Keras computes a masked step and drops it, which lets a NaN or an infinity there into the gradients.
-  bool is_finite(const float* input) const {
-    constexpr unsigned EXPONENT = 0x7f800000;
-    Bits found = {};
-    long at = 0;
-    for (; at + LANES <= layer->features; at += LANES) found |= (Bits)(((Bits)load(input + at) & EXPONENT) == EXPONENT);
-    for (; at < layer->features; ++at) found[0] |= !__builtin_isfinite(input[at]);
-    for (int lane = 1; lane < LANES; ++lane) found[0] |= found[lane];
-    return !found[0];
-  }
-
-  long edge(long part, long parts, Span steps) const {
-    const long wanted = (line(steps.end) - line(steps.first)) * part / parts;
+  long edge(long part, long parts, Span span) const {
+    const long wanted = (line(span.end) - line(span.first)) * part / parts;
     long rank = 0;
-    for (long lines = 0; lines < wanted; ++rank) lines += least(length(rank), steps.end) - steps.first;
+    for (long lines = 0; lines < wanted; ++rank) lines += least(length(rank), span.end) - span.first;
     return rank;
   }
 };
 
-// Into how many shares each direction's rows are cut. Few and large ones use each weight most often.
-INLINE long shares_of(const Layer& layer, long threads) {
-  const long for_each_thread = threads % layer.direction_count ? threads : threads / layer.direction_count;
-  return most(1, least(for_each_thread, divide_up(layer.rows, 2)));
-}
+// A layer's work as independent chains: its two directions, or the two halves of one direction's rows.
+//
+// Each half sums the weights' gradients by itself, so two cores exchange nothing until the end. A wide layer isn't
+// halved: it computes much for each byte that they exchange, and a second sum would crowd the cache. The halves don't
+// depend on the number of threads, since they decide the rounding.
+struct Chains {
+  const long parts, count;  // of each direction, and in all
+  const long shares;        // into which each chain's rows are cut. Few and large ones use each weight most often.
+  Schedule schedules[MOST_CHAINS];
+
+  Chains(const Layer& layer, long threads)
+      : parts(is_halved(layer) ? 2 : 1),
+        count(parts * layer.direction_count),
+        shares(most(1, least(threads % count ? threads : threads / count, divide_up(layer.rows, 2 * parts)))) {}
+
+  void lay_out(Arena& arena, const Layer& layer) {
+    lengths.lay_out(arena, layer);
+    for (long chain = 0; chain < count; ++chain) schedules[chain].lay_out(arena, layer, chain % parts, parts);
+  }
+
+  void plan(const Layer& layer) {
+    lengths.measure(layer);
+    for (long chain = 0; chain < count; ++chain)
+      schedules[chain].plan(lengths, chain % parts ? schedules[chain - 1].line(layer.steps) : 0);
+  }
+
+  INLINE int direction(long chain) const { return chain / parts; }
+  INLINE long lines(const Layer& layer) const { return schedules[count - 1].line(layer.steps); }  // of a direction
+
+ private:
+  Lengths lengths;
+
+  static bool is_halved(const Layer& layer) { return layer.direction_count == 1 && layer.rows >= 16 && !layer.is_wide(); }
+};
 
 // Calls `function` with stretches of `ranks` that have at most MOST_ROWS.
 template <typename Function>

@@ -51,11 +51,13 @@ struct Packed {
     return {arena.take(depth * round_up(width, PANEL)), depth, width};
   }
 
-  void fill(Matrix source) const {
+  // Fills one of `parts` stretches of the depth.
+  void fill(Matrix source, long part = 0, long parts = 1) const {
+    const long begin = depth * part / parts, end = depth * (part + 1) / parts;
     for (long first = 0; first < width; first += PANEL) {
       const long columns = least(PANEL, width - first), whole = source.step == 1 ? columns / LANES * LANES : 0;
-      float* to = data + first * depth;
-      for (long k = 0; k < depth; ++k, to += PANEL) {
+      float* to = data + first * depth + begin * PANEL;
+      for (long k = begin; k < end; ++k, to += PANEL) {
         const float* const from = source.from(k, first).data;
         for (long at = 0; at < whole; at += LANES) store(to + at, load(from + at));
         for (long at = whole; at < round_up(columns, LANES); ++at) to[at] = at < columns ? from[at * source.step] : 0.f;
