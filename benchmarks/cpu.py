@@ -39,9 +39,10 @@ LAYER_TARGET, PEAK_TARGET = 1.5, 0.8
 _PEAK_SOURCE = """
 EXPORT long multiply_adds(long turns) {
   constexpr int SUMS = VECTOR_REGISTERS * 3 / 4;  // enough that none waits for its last result
-  Value sums[SUMS] = {}, total = {};
+  Value sums[SUMS], total = {};
+  for (int at = 0; at < SUMS; ++at) sums[at] = all(at);  // equal sums would be computed once
   for (long turn = 0; turn < turns; ++turn)
-    _Pragma("GCC unroll 24") for (Value& sum : sums) multiply_add(sum, all(1e-3f), all(1e-3f));
+    _Pragma("GCC unroll 24") for (Value& sum : sums) sum = sum * .5f + .25f;
   _Pragma("GCC unroll 24") for (Value& sum : sums) total += sum;
   return total[0] > 0 ? turns * SUMS * LANES : 0;
 }

@@ -23,6 +23,7 @@ _COMPILERS = ("c++", "g++", "clang++")
 _OPTIONS = (
     *("-std=c++17", "-O2", "-g0", "-w", "-ffp-contract=fast", "-fno-strict-aliasing", "-fno-exceptions", "-fno-rtti"),
     *("-shared", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector", "-nostdlib"),  # Python has loaded libc
+    "--param=avoid-fma-max-bits=0",  # or GCC fuses `sum += a * b` in only some loops, which then round differently
     "-mcpu=native" if platform.machine() == "aarch64" else "-march=native",
 )
 _COMPILE_SECONDS = 60

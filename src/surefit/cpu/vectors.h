@@ -29,17 +29,6 @@ INLINE Value all(float x) { return x - Value{}; }  // unlike a sum, this leaves 
 INLINE Value load(const float* from) { return *(const UnalignedValue*)from; }
 INLINE void store(float* to, Value x) { *(UnalignedValue*)to = x; }
 
-// A compiler fuses `sum += a * b` in some loops and not in others, and then a row's result would depend on its loop.
-INLINE void multiply_add(Value& sum, Value a, Value b) {
-#if defined(__FMA__) && (LANES < 16 || defined(__AVX512F__))
-  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#elif defined(__aarch64__) && LANES == 4
-  asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b));
-#else
-  sum += a * b;
-#endif
-}
-
 // A NaN comes through. GCC would make each of the two instructions a comparison and a blend.
 INLINE Value clamped(Value x, float limit) {
 #if defined(__AVX__) && (LANES < 16 || defined(__AVX512F__))

@@ -13,6 +13,11 @@ struct Matrix {
   INLINE float* operator[](long row) const { return data + row * stride; }
   INLINE Matrix from(long row, long column = 0) const { return {(*this)[row] + column * step, stride, step}; }
   INLINE Matrix transposed() const { return {data, step, stride}; }
+
+  INLINE void next_row() {
+    data += stride;
+    asm("" : "+r"(data));  // or the compiler works out every row's address ahead, and has no registers for them
+  }
 };
 
 // An odd number of cache lines a row, so that a column doesn't fall into one set of the cache.
@@ -66,38 +71,6 @@ struct Packed {
   }
 };
 
-template <int ROWS, int VECTORS>
-void multiply_tile(long depth, const Matrix& left, const float* right, const Matrix& start, const Matrix& result) {
-  Value sums[ROWS][VECTORS] = {};
-  const float* column = left.data;
-  const long stride = left.stride, step = left.step;
-  UNROLL for (int row = 0; row < ROWS; ++row) __builtin_prefetch(result[row], 1);
-#pragma GCC unroll 2
-  for (const float* const end = right + depth * PANEL; right != end; column += step, right += PANEL) {
-    Value line[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; ++v) line[v] = load(right + v * LANES);
-    UNROLL for (int row = 0; row < ROWS; ++row) {
-      const Value factor = all(column[row * stride]);
-      UNROLL for (int v = 0; v < VECTORS; ++v) multiply_add(sums[row][v], factor, line[v]);
-    }
-  }
-  const Matrix from = start, to = result;
-  UNROLL for (int row = 0; row < ROWS; ++row)
-    UNROLL for (int v = 0; v < VECTORS; ++v)
-      store(to[row] + v * LANES, from.data ? load(from[row] + v * LANES) + sums[row][v] : sums[row][v]);
-}
-
-using TileFunction = decltype(&multiply_tile<1, 1>);
-
-template <int ROWS = TILE_ROWS, int VECTORS = TILE_VECTORS>
-INLINE TileFunction tile_function(long rows, long vectors) {
-  if constexpr (ROWS > 1)
-    if (rows < ROWS) return tile_function<ROWS - 1, VECTORS>(rows, vectors);
-  if constexpr (VECTORS > 1)
-    if (vectors < VECTORS) return tile_function<ROWS, VECTORS - 1>(rows, vectors);
-  return multiply_tile<ROWS, VECTORS>;
-}
-
 constexpr Matrix ZEROS = {nullptr, 0, 0};
 
 // Memory that will be needed after some products. They fetch a little of it before each tile, while its time is free.
@@ -109,24 +82,70 @@ struct Upcoming {
   }
 };
 
-// result = start + left * right. The rows of `start` and `result` are padded to whole vectors.
-void multiply(long rows, Matrix left, const Packed& right, Matrix start, Matrix result, Upcoming* upcoming = nullptr) {
-  for (long block = 0; block < rows; block += BLOCK_ROWS) {
-    // Tiles of nearly equal height: a low one has too few sums to keep the multipliers busy.
-    const int count = least(BLOCK_ROWS, rows - block), tiles = divide_up(count, TILE_ROWS);
-    const int height = count / tiles, higher = count % tiles;
-    for (long first = 0; first < right.width; first += PANEL) {
-      const long vectors = divide_up(right.width - first, LANES);
-      const TileFunction functions[] = {tile_function(height, vectors), tile_function(height + 1, vectors)};
+// Takes the rows of `result` from the first on, and leaves each of the three matrices at the row after them.
+template <int ROWS, int VECTORS>
+INLINE void multiply_tile(long depth, Matrix& left, const float* right, Matrix& start, Matrix& result) {
+  Value sums[ROWS][VECTORS] = {};
+  const float* column = left.data;
+  Matrix ahead = result;
+  UNROLL for (int row = 0; row < ROWS; ++row, ahead.next_row()) __builtin_prefetch(ahead.data, 1);
+#pragma GCC unroll 2
+  for (long k = depth; k > 0; --k, column += left.step, right += PANEL) {
+    Value line[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; ++v) line[v] = load(right + v * LANES);
+    UNROLL for (int row = 0; row < ROWS; ++row) {
+      const Value factor = all(column[row * left.stride]);
+      UNROLL for (int v = 0; v < VECTORS; ++v) sums[row][v] += factor * line[v];
+    }
+  }
+  left.data += ROWS * left.stride;
+  UNROLL for (int row = 0; row < ROWS; ++row, result.next_row(), start.next_row())
+    UNROLL for (int v = 0; v < VECTORS; ++v)
+      store(result.data + v * LANES, start.data ? load(start.data + v * LANES) + sums[row][v] : sums[row][v]);
+}
+
+// Some rows of a product, as tiles of nearly equal height: a low one has too few sums to keep the multipliers busy.
+struct Block {
+  int tiles, higher;  // how many there are, and how many of them have one row more
+  Matrix left, start, result;
+  const Packed& right;
+  Upcoming& upcoming;
+
+  // For the panels that begin in `columns`.
+  template <int HEIGHT, int VECTORS>
+  __attribute__((noinline)) void multiply(long first, long end) const {
+    Upcoming own = upcoming;
+    for (; first < end; first += PANEL)
       for (long k = 0; k < right.depth; k += BLOCK_DEPTH) {
         const float* const panel = right.data + first * right.depth + k * PANEL;
         const long depth = least(BLOCK_DEPTH, right.depth - k);
-        const Matrix from = k ? result : start;
-        for (long tile = 0, row = block; tile < tiles; row += height + (tile++ < higher)) {
-          if (upcoming) upcoming->fetch(depth);
-          functions[tile < higher](depth, left.from(row, k), panel, from.from(row, first), result.from(row, first));
-        }
+        Matrix factors = left.from(0, k), to = result.from(0, first), from = k ? to : start.from(0, first);
+        int tile = 0;
+        if constexpr (HEIGHT < TILE_ROWS)
+          for (; tile < higher; ++tile) own.fetch(depth), multiply_tile<HEIGHT + 1, VECTORS>(depth, factors, panel, from, to);
+        for (; tile < tiles; ++tile) own.fetch(depth), multiply_tile<HEIGHT, VECTORS>(depth, factors, panel, from, to);
       }
-    }
+    upcoming = own;
+  }
+
+  template <int HEIGHT = TILE_ROWS, int VECTORS = TILE_VECTORS>
+  INLINE void multiply(long height, long vectors, long first, long end) const {
+    if constexpr (HEIGHT > 1)
+      if (height < HEIGHT) return multiply<HEIGHT - 1, VECTORS>(height, vectors, first, end);
+    if constexpr (VECTORS > 1)
+      if (vectors < VECTORS) return multiply<HEIGHT, VECTORS - 1>(height, vectors, first, end);
+    multiply<HEIGHT, VECTORS>(first, end);
+  }
+};
+
+// result = start + left * right. The rows of `start` and `result` are padded to whole vectors.
+void multiply(long rows, Matrix left, const Packed& right, Matrix start, Matrix result, Upcoming* upcoming = nullptr) {
+  Upcoming none;
+  const long vectors = divide_up(right.width, LANES), whole = vectors / TILE_VECTORS * PANEL;
+  for (long row = 0; row < rows; row += BLOCK_ROWS) {
+    const int count = least(BLOCK_ROWS, rows - row), tiles = divide_up(count, TILE_ROWS);
+    const Block block = {tiles, count % tiles, left.from(row), start.from(row), result.from(row), right, upcoming ? *upcoming : none};
+    block.multiply(count / tiles, TILE_VECTORS, 0, whole);
+    if (whole < right.width) block.multiply(count / tiles, vectors % TILE_VECTORS, whole, right.width);
   }
 }
