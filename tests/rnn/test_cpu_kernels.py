@@ -1,5 +1,6 @@
 """The CPU's kernels by themselves, on NumPy's arrays: threads, vector widths, activations and sanitizers."""
 
+import ctypes
 import functools
 import platform
 import subprocess
@@ -34,8 +35,9 @@ def call_of(recurrence, threads=1, directions=2, options=()):
     )
 
 
-def drawn(recurrence, rows, steps):
+def drawn(recurrence, rows, steps, directions=2):
     inputs = self_test.draw(recurrence, rows, steps, np.random.default_rng(0))
+    inputs = inputs._replace(directions=inputs.directions[:directions])
     return inputs.map(lambda array: array if array.dtype == bool else np.float32(array), np.float32)
 
 
@@ -45,13 +47,50 @@ def both_passes(call, inputs):
 
 
 @pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("directions", [1, 2])
 @pytest.mark.parametrize(("rows", "steps", "units"), [(23, 40, 70), (300, 3, 45)])
-def test_the_number_of_threads_changes_no_bit(cell, rows, steps, units):
+def test_the_number_of_threads_changes_no_bit(cell, directions, rows, steps, units):
     recurrence = Recurrence(cell, units, recurrent_dropout=True)
-    inputs = drawn(recurrence, rows, steps)
-    alone, *others = (both_passes(call_of(recurrence, threads), inputs) for threads in (1, 2, 3, 7))
+    inputs = drawn(recurrence, rows, steps, directions)
+    alone, *others = (both_passes(call_of(recurrence, threads, directions), inputs) for threads in (1, 2, 3, 7))
     assert all(np.isfinite(array).all() for array in alone)
     assert_same(others, [alone] * 3, tolerance=0)
+
+
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("units", [1, 3, 9, 16, 50])
+@pytest.mark.parametrize("rows_with_steps", [1, 17])
+def test_a_lone_direction_with_merged_gates_gives_what_separate_products_do(cell, units, rows_with_steps):
+    """The first has its rows in two halves, of which one may be padding alone. A dropout of ones parts the gates."""
+    recurrence = Recurrence(cell, units, recurrent_dropout=True)
+    lone = drawn(recurrence, 17, 20, directions=1)
+    lone.mask[rows_with_steps:] = False
+    parted = lone.directions[0]._replace(state_dropout=np.ones((17, CELLS[cell].gates, units), "float32"))
+    found = []
+    for inputs in lone, lone._replace(directions=(parted, parted)):
+        call = call_of(recurrence, threads=2, directions=len(inputs.directions))
+        results, saved = call.kernels.plan.forward(np, call, inputs, save=True)
+        gradients = call.kernels.plan.backward(np, call, inputs, saved, results, Wanted())
+        found.append(present((results[0], gradients.directions[0])))
+    assert_same(*found)
+
+
+@pytest.mark.parametrize(("runnable", "masks"), [(2, [0b101, 0b111]), (3, [0b101, 0b111]), (4, []), (0, [])])
+def test_a_thread_leaves_a_shared_core_only_for_an_idle_one_and_is_not_left_pinned(runnable, masks):
+    """On a stand-in for Linux, with both threads on the second of three cores. A sandbox counts no threads."""
+    source = f"""
+    static unsigned long* masks;
+    extern "C" int fake_sched_getcpu() {{ return 1; }}
+    extern "C" int fake_sched_getaffinity(int, unsigned long, void* mask) {{ return *(long*)mask = 0b111, 0; }}
+    extern "C" int fake_sched_setaffinity(int, unsigned long, const void* mask) {{ return *masks++ = *(long*)mask, 0; }}
+    extern "C" long fake_read(int, void* to, unsigned long) {{
+      return __builtin_memcpy(to, "9.50 9.25 9.00 {runnable}/300 77", 23), 23;
+    }}
+    EXPORT void claim_twice(unsigned long* seen) {{ Cores cores; masks = seen, cores.claim(), cores.claim(); }}
+    """
+    fakes = (f"-D{name}=fake_{name}" for name in ("sched_getcpu", "sched_getaffinity", "sched_setaffinity", "read"))
+    processor.load_library(image_of(source, *fakes)).claim_twice(seen := (ctypes.c_ulong * 4)())
+    assert list(filter(None, seen)) == masks
 
 
 def test_a_rows_outputs_do_not_depend_on_the_rows_beside_it():
@@ -99,8 +138,9 @@ def test_an_activation_has_float32s_precision_over_the_whole_range(name):
 
 @pytest.mark.parametrize("lanes", [4, 16])
 def test_the_source_is_right_for_neons_and_avx_512s_widths(lanes):
-    plan = CpuPlan(Recurrence("gru", 5), 1)
-    image = image_of(plan.source(), f"-DLANES={lanes}", "-O1")
+    plan = CpuPlan(Recurrence("lstm", 5), 1)
+    source = plan.source().replace("VECTOR_REGISTERS / 8", "32 / 8")  # both have 32
+    image = image_of(source, f"-DLANES={lanes}", "-O1")
     assert self_test.largest_error("", Place("cpu"), plan, image) < supply.TOLERANCES["float32"]
 
 
@@ -116,8 +156,9 @@ def test_the_source_compiles_to_avx_512(tmp_path):
     [
         ("d_state[0] *= update.value;", "d_state[0] *= update.value * 1.002f;"),
         ("      show(rank, -1, state);\n", ""),
+        ("chain % parts ? schedules[chain - 1].line(layer.steps) : 0", "0"),
     ],
-    ids=["a slightly wrong gradient", "an unwritten result"],
+    ids=["a slightly wrong gradient", "an unwritten result", "halves that overlap"],
 )
 def test_the_self_test_catches_a_faulty_kernel(old, new):
     plan = CpuPlan(Recurrence("gru", 5), 1)
@@ -136,9 +177,10 @@ from test_cpu_kernels import *
 for cell in CELLS:
     for rows, steps, units, threads in (23, 40, 70, 3), (300, 3, 45, 4), (1, 1, 1, 2), (0, 2, 3, 2), (60, 9, 300, 5):
         recurrence = Recurrence(cell, units, recurrent_dropout=True)
-        call = call_of(recurrence, threads, options=("-fsanitize={sanitizer}", "-fno-sanitize-recover=all"))
-        both_passes(call, inputs := drawn(recurrence, rows, steps))
-        both_passes(call, inputs._replace(mask=None))
+        for directions in 1, 2:
+            call = call_of(recurrence, threads, directions, ("-fsanitize={sanitizer}", "-fno-sanitize-recover=all"))
+            both_passes(call, inputs := drawn(recurrence, rows, steps, directions))
+            both_passes(call, inputs._replace(mask=None))
 print("done")
 """
     names = [f"lib{library}.so", *(["libubsan.so"] if library == "asan" else [])]

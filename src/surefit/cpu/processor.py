@@ -26,6 +26,7 @@ _OPTIONS = (
     *("-std=c++17", "-O2", "-g0", "-w", "-ffp-contract=fast", "-fno-strict-aliasing", "-fno-exceptions", "-fno-rtti"),
     *("-shared", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector", "-nostdlib"),  # Python has loaded libc
     "--param=avoid-fma-max-bits=0",  # or GCC fuses `sum += a * b` in only some loops, which then round differently
+    "-fno-schedule-insns",  # on Arm it moves a tile's loads ahead, until the sums no longer fit the registers
     "-mcpu=native" if platform.machine() == "aarch64" else "-march=native",
 )
 _COMPILE_SECONDS = 60

@@ -4,6 +4,7 @@ As a program it is a child that may crash or hang. Stdin is the pickled backend,
 the last line of stdout is the largest relative error. For the CPU it imports no framework, and so takes a moment.
 """
 
+import dataclasses
 import functools
 import math
 import pickle
@@ -59,16 +60,19 @@ def largest_error(backend: str, place: Place, plan: Plan, image: bytes) -> float
     register = framework.register if framework else functools.partial(numpy_launch.register, threads=rows)
     device = None if place.platform == "cpu" else place.open()
     kernels = Kernels(plan, *(register(plan.load(device, image, name)) for name in KERNEL_NAMES))
-    call = KernelCall(kernels, go_backwards=(False, True), return_sequences=True)
-    passes = _through(framework, place, call) if framework else functools.partial(_directly, call)
 
     def expected(inputs: Inputs) -> list[Any]:
         return flatten(reference.recur(np, ACTIVATIONS.__getitem__, call, inputs))
 
     random, errors = np.random.default_rng(0), list[float]()
-    for _ in range(_REPEATS if framework else 1):
+    call = KernelCall(kernels, go_backwards=(False, True), return_sequences=True)
+    passes = _through(framework, place, call) if framework else None
+    # A CPU's kernel shares out the rows of a single direction in another way.
+    for directions in (2,) * _REPEATS if passes else (2, 1):
+        call = dataclasses.replace(call, go_backwards=call.go_backwards[:directions])
         inputs = draw(plan.recurrence, rows, steps, random)
-        found, results = passes(inputs), expected(inputs)
+        inputs = inputs._replace(directions=inputs.directions[:directions])
+        found, results = passes(inputs) if passes else _directly(call, inputs), expected(inputs)
         for got, want in zip(found, results * 2, strict=False):
             errors.append(float(np.linalg.norm(got - want) / np.linalg.norm(want)))
         for gradient, array in zip(found[2 * len(results) :], present(inputs.differentiable()), strict=True):

@@ -25,7 +25,7 @@ INLINE long chunk_lines(const Layer& layer) { return layer.is_wide() ? 256 : 128
 INLINE int state_vector(const Direction& d, int gate) { return d.state_dropout ? gate : gate >= Cell::EARLY_GATES; }
 INLINE int product_vector(int gate) { return gate + (Cell::LAST_PRODUCT_IS_APART && gate == G - 1); }
 
-// One direction's, transposed. Each array has an entry at the first gate of each product.
+// One direction's weights, transposed. Each array has an entry at the first gate of each product.
 struct BackwardWeights {
   Packed input[G], state[G];
 };
@@ -38,7 +38,7 @@ struct Chunk {
   INLINE Chunk from(long line) const { return {d_sums.from(line), inputs.from(line), states.from(line)}; }
 };
 
-// One chain's.
+// What a chain carries from chunk to chunk.
 struct Progress {
   Matrix d_weights[G];  // of each product: the rows of the kernel, the bias, the recurrent kernel and the recurrent bias
   Matrix d_states;      // by rank
@@ -51,7 +51,7 @@ struct Progress {
   }
 };
 
-// One thread's.
+// One thread's scratch memory.
 struct BackwardBuffers {
   Matrix product;
   Packed d_sums;
@@ -61,7 +61,7 @@ struct BackwardBuffers {
         d_sums(Packed::take(arena, chunk_lines(layer), TASK_COLUMNS)) {}
 };
 
-// What a thread does to a chain.
+// One task of a chain.
 struct BackwardTask {
   const Layer& layer;
   const BackwardDirection& d;
@@ -305,8 +305,9 @@ class Backward {
 
   void run(long chain, long phase, long number, long worker) const {
     Arena arena = {buffers + worker * buffer_bytes};
-    const BackwardTask task = {layer,           direction_of(chain), chains.schedules[chain], weights[chains.direction(chain)],
-                               progress[chain], {arena, layer}};
+    const int d = chains.direction(chain);
+    const Schedule& schedule = chains.schedules[chain];
+    const BackwardTask task = {layer, layer.directions[d], schedule, weights[d], progress[chain], {arena, layer}};
     const long product = number - own_tasks(chain, phase);
     if (product >= weight_tasks(chain)) task.pass_to_inputs(phase - 2, product - weight_tasks(chain));
     else if (product >= 0) task.add_to_weights(phase - 2, product);

@@ -10,13 +10,13 @@ struct ForwardArguments : Layer {
   ForwardDirection directions[2];
 };
 
-// One direction's. Each array has an entry at the first gate of each product.
+// One direction's weights. Each array has an entry at the first gate of each product.
 struct ForwardWeights {
   Packed input[G], state[G];
   Matrix biases;  // each gate's, then that of a product that is apart
 };
 
-// One thread's. `inputs` and `sums` have a row for each line of a few steps, and the others one for each row.
+// One thread's scratch memory. `inputs` and `sums` have a row for each line of a few steps, the others for each row.
 struct ForwardBuffers {
   Matrix inputs, sums, states, extra, dropped;
 

@@ -82,7 +82,7 @@ struct Upcoming {
   }
 };
 
-// Takes the rows of `result` from the first on, and leaves each of the three matrices at the row after them.
+// Multiplies the first rows, and moves each of the three matrices on to the row after them.
 template <int ROWS, int VECTORS>
 INLINE void multiply_tile(long depth, Matrix& left, const float* right, Matrix& start, Matrix& result) {
   Value sums[ROWS][VECTORS] = {};
@@ -111,9 +111,9 @@ struct Block {
   const Packed& right;
   Upcoming& upcoming;
 
-  // For the panels that begin in `columns`.
+  // For the panels that begin at the columns from `first` to before `end`.
   template <int HEIGHT, int VECTORS>
-  __attribute__((noinline)) void multiply(long first, long end) const {
+  __attribute__((noinline)) void multiply_panels(long first, long end) const {
     Upcoming own = upcoming;
     for (; first < end; first += PANEL)
       for (long k = 0; k < right.depth; k += BLOCK_DEPTH) {
@@ -122,8 +122,14 @@ struct Block {
         Matrix factors = left.from(0, k), to = result.from(0, first), from = k ? to : start.from(0, first);
         int tile = 0;
         if constexpr (HEIGHT < TILE_ROWS)
-          for (; tile < higher; ++tile) own.fetch(depth), multiply_tile<HEIGHT + 1, VECTORS>(depth, factors, panel, from, to);
-        for (; tile < tiles; ++tile) own.fetch(depth), multiply_tile<HEIGHT, VECTORS>(depth, factors, panel, from, to);
+          for (; tile < higher; ++tile) {
+            own.fetch(depth);
+            multiply_tile<HEIGHT + 1, VECTORS>(depth, factors, panel, from, to);
+          }
+        for (; tile < tiles; ++tile) {
+          own.fetch(depth);
+          multiply_tile<HEIGHT, VECTORS>(depth, factors, panel, from, to);
+        }
       }
     upcoming = own;
   }
@@ -134,17 +140,18 @@ struct Block {
       if (height < HEIGHT) return multiply<HEIGHT - 1, VECTORS>(height, vectors, first, end);
     if constexpr (VECTORS > 1)
       if (vectors < VECTORS) return multiply<HEIGHT, VECTORS - 1>(height, vectors, first, end);
-    multiply<HEIGHT, VECTORS>(first, end);
+    multiply_panels<HEIGHT, VECTORS>(first, end);
   }
 };
 
 // result = start + left * right. The rows of `start` and `result` are padded to whole vectors.
 void multiply(long rows, Matrix left, const Packed& right, Matrix start, Matrix result, Upcoming* upcoming = nullptr) {
   Upcoming none;
+  Upcoming& to_fetch = upcoming ? *upcoming : none;
   const long vectors = divide_up(right.width, LANES), whole = vectors / TILE_VECTORS * PANEL;
   for (long row = 0; row < rows; row += BLOCK_ROWS) {
     const int count = least(BLOCK_ROWS, rows - row), tiles = divide_up(count, TILE_ROWS);
-    const Block block = {tiles, count % tiles, left.from(row), start.from(row), result.from(row), right, upcoming ? *upcoming : none};
+    const Block block = {tiles, count % tiles, left.from(row), start.from(row), result.from(row), right, to_fetch};
     block.multiply(count / tiles, TILE_VECTORS, 0, whole);
     if (whole < right.width) block.multiply(count / tiles, vectors % TILE_VECTORS, whole, right.width);
   }
