@@ -61,7 +61,7 @@ def test_a_kernel_is_compiled_and_tested_once_and_again_when_its_files_are_damag
 
 
 def test_a_kernel_that_crashes_is_never_used(monkeypatch, cache):
-    edit_source(monkeypatch, *(("if (d.saved.sums) {", "{") if gpu_count() else ("if (!saved) continue;", "")))
+    edit_source(monkeypatch, *(("if (d.saved.sums) {", "{") if gpu_count() else ("if (!saved.sums) continue;", "")))
     report = predict()
     assert (report.paths, report.codes) == (["stock"], ["kernel-self-test-failed"])
     assert "exited with" in report.finding("kernel-self-test-failed")["evidence"]
