@@ -17,7 +17,7 @@ from surefit.rnn.recurrence import CELLS
 from surefit.rnn.trials import Trial
 
 # These only size a run, to within a factor of a few. Which path is faster is measured.
-_SECONDS_WORTH_TIMING = {"cpu": 3.5, "gpu": 45.0}  # in stock layers: a little more than a first use costs
+_SECONDS_WORTH_TIMING = {"cpu": 4.0, "gpu": 45.0}  # in stock layers: a little more than a first use costs
 _SECONDS_A_TIME_STEP = {"jax": 40e-6, "tensorflow": 150e-6, "torch": 300e-6, "cudnn": 10e-6}  # in training
 _FLOPS = {"cpu": 50e9, "gpu": 5e12}
 _FLOATS_A_SECOND = {"cpu": 2.5e9, "gpu": 100e9}  # through memory

@@ -18,8 +18,8 @@ struct BackwardArguments : Layer {
 
 constexpr long TASK_COLUMNS = 64;
 
-// A short chunk stays in the core's cache. But each chunk reads and writes the weights' gradients, however wide.
-INLINE long chunk_lines(const Layer& layer) { return layer.is_wide() ? 256 : 128; }
+// A short chunk stays in the core's caches. But each one reads and writes all of the weights' gradients.
+INLINE long chunk_lines(const Layer& layer) { return layer.is_wide() ? 192 : 128; }
 
 // Where in a chunk's line a gate finds the state that it multiplied, and the gradient of that product.
 INLINE int state_vector(const Direction& d, int gate) { return d.state_dropout ? gate : gate >= Cell::EARLY_GATES; }

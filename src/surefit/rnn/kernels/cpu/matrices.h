@@ -5,6 +5,7 @@ constexpr int TILE_ROWS = 6, TILE_VECTORS = VECTOR_REGISTERS / 8;  // the sums f
 constexpr int PANEL = TILE_VECTORS * LANES;
 constexpr long BLOCK_DEPTH = 8192 / PANEL;  // so much of a panel stays in the nearest caches while the tiles pass
 constexpr long BLOCK_ROWS = 8 * TILE_ROWS;
+constexpr long LARGE = 1 << 17;  // so many floats don't stay in a core's own caches
 
 struct Matrix {
   float* data;
@@ -82,15 +83,27 @@ struct Upcoming {
   }
 };
 
+// Fetches the next panel while the tiles pass over this one. Otherwise its first tile would wait for a far cache.
+template <bool IS_NEEDED>
+struct NextPanel {
+  const float* next;
+  long pace;
+
+  INLINE void fetch() {
+    if (IS_NEEDED) __builtin_prefetch(next, 0, 2), next += pace;
+  }
+};
+
 // Multiplies the first rows, and moves each of the three matrices on to the row after them.
-template <int ROWS, int VECTORS>
-INLINE void multiply_tile(long depth, Matrix& left, const float* right, Matrix& start, Matrix& result) {
+template <int ROWS, int VECTORS, typename Next>
+INLINE void multiply_tile(long depth, Matrix& left, const float* right, Matrix& start, Matrix& result, Next& next) {
   Value sums[ROWS][VECTORS] = {};
   const float* column = left.data;
   Matrix ahead = result;
   UNROLL for (int row = 0; row < ROWS; ++row, ahead.next_row()) __builtin_prefetch(ahead.data, 1);
 #pragma GCC unroll 2
   for (long k = depth; k > 0; --k, column += left.step, right += PANEL) {
+    next.fetch();
     Value line[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; ++v) line[v] = load(right + v * LANES);
     UNROLL for (int row = 0; row < ROWS; ++row) {
@@ -112,23 +125,25 @@ struct Block {
   Upcoming& upcoming;
 
   // For the panels that begin at the columns from `first` to before `end`.
-  template <int HEIGHT, int VECTORS>
+  template <int HEIGHT, int VECTORS, bool IS_LARGE = false>
   __attribute__((noinline)) void multiply_panels(long first, long end) const {
     Upcoming own = upcoming;
+    const long pace = IS_LARGE ? divide_up(PANEL, tiles) : 0;
     for (; first < end; first += PANEL)
       for (long k = 0; k < right.depth; k += BLOCK_DEPTH) {
         const float* const panel = right.data + first * right.depth + k * PANEL;
         const long depth = least(BLOCK_DEPTH, right.depth - k);
         Matrix factors = left.from(0, k), to = result.from(0, first), from = k ? to : start.from(0, first);
+        NextPanel<IS_LARGE> next = {panel + depth * PANEL, pace};
         int tile = 0;
-        if constexpr (HEIGHT < TILE_ROWS)
+        if constexpr (TILE_ROWS / 2 <= HEIGHT && HEIGHT < TILE_ROWS)  // a lower tile is the only one
           for (; tile < higher; ++tile) {
             own.fetch(depth);
-            multiply_tile<HEIGHT + 1, VECTORS>(depth, factors, panel, from, to);
+            multiply_tile<HEIGHT + 1, VECTORS>(depth, factors, panel, from, to, next);
           }
         for (; tile < tiles; ++tile) {
           own.fetch(depth);
-          multiply_tile<HEIGHT, VECTORS>(depth, factors, panel, from, to);
+          multiply_tile<HEIGHT, VECTORS>(depth, factors, panel, from, to, next);
         }
       }
     upcoming = own;
@@ -140,6 +155,8 @@ struct Block {
       if (height < HEIGHT) return multiply<HEIGHT - 1, VECTORS>(height, vectors, first, end);
     if constexpr (VECTORS > 1)
       if (vectors < VECTORS) return multiply<HEIGHT, VECTORS - 1>(height, vectors, first, end);
+    if constexpr (VECTORS == TILE_VECTORS && HEIGHT >= TILE_ROWS - 1)  // each further form takes time to compile
+      if (right.depth * right.width >= LARGE) return multiply_panels<HEIGHT, VECTORS, true>(first, end);
     multiply_panels<HEIGHT, VECTORS>(first, end);
   }
 };
