@@ -136,9 +136,9 @@ def test_the_end_of_a_block_is_not_the_end_of_a_line():
 
 
 @pytest.mark.parametrize("piece", ["loss: 0.31 ", FAULT + "\n"], ids=["one line", "every line matches"])
-def test_memory_does_not_grow_with_the_log(piece, monkeypatch):
-    monkeypatch.setattr(scanning, "_SHORT_LOG_BYTES", 4 << 20)  # a short log is held whole
-    log = io.BytesIO(piece.encode() * (40_000_000 // len(piece)) + FAULT.encode())
+def test_memory_does_not_grow_with_the_log(piece):
+    """The first 40 MiB are held at once, to list their words."""
+    log = io.BytesIO(piece.encode() * (120_000_000 // len(piece)) + FAULT.encode())
     tracemalloc.start()
     try:
         explanation = explain_log(log)
@@ -146,4 +146,4 @@ def test_memory_does_not_grow_with_the_log(piece, monkeypatch):
     finally:
         tracemalloc.stop()
     assert [found.code for found in explanation.findings] == ["no-kernel-image-for-gpu"]
-    assert peak < 25_000_000
+    assert peak < 55_000_000

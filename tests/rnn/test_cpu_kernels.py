@@ -27,9 +27,23 @@ def image_of(source, *options):
     return cpu.compile(source, KERNEL_NAMES)
 
 
-def call_of(recurrence, threads=1, directions=2, options=()):
+XLAS_POOL = """
+extern "C" int pthread_create(unsigned long*, void*, Work, void*), pthread_detach(unsigned long);
+bool start_thread(const Pool*, Work work, void* data) {
+  unsigned long thread;
+  return !pthread_create(&thread, nullptr, work, data) && !pthread_detach(thread);
+}
+"""
+"""As on XLA's pool, the caller wakes each helper and waits for none that it doesn't need."""
+
+
+def call_of(recurrence, threads=1, directions=2, options=(), as_on_xla=False):
     plan = CpuPlan(recurrence, threads)
-    loaded = (plan.load(None, image_of(plan.source(), *options), name) for name in KERNEL_NAMES)
+    source = plan.source()
+    if as_on_xla:
+        assert "(words, *pool)" in source
+        source = XLAS_POOL + source.replace("(words, *pool)", "(words, Pool{pool->threads, nullptr, start_thread})")
+    loaded = (plan.load(None, image_of(source, *options), name) for name in KERNEL_NAMES)
     return KernelCall(
         Kernels(plan, *(numpy_launch.register(one, threads) for one in loaded)), (False, True)[:directions], True
     )
@@ -52,7 +66,8 @@ def both_passes(call, inputs):
 def test_the_number_of_threads_changes_no_bit(cell, directions, rows, steps, units):
     recurrence = Recurrence(cell, units, recurrent_dropout=True)
     inputs = drawn(recurrence, rows, steps, directions)
-    alone, *others = (both_passes(call_of(recurrence, threads, directions), inputs) for threads in (1, 2, 3, 7))
+    calls = (call_of(recurrence, threads, directions, as_on_xla=directions == 1) for threads in (1, 2, 3, 7))
+    alone, *others = (both_passes(call, inputs) for call in calls)
     assert all(np.isfinite(array).all() for array in alone)
     assert_same(others, [alone] * 3, tolerance=0)
 
@@ -177,8 +192,9 @@ from test_cpu_kernels import *
 for cell in CELLS:
     for rows, steps, units, threads in (23, 40, 70, 3), (300, 3, 45, 4), (1, 1, 1, 2), (0, 2, 3, 2), (60, 9, 300, 5):
         recurrence = Recurrence(cell, units, recurrent_dropout=True)
-        for directions in 1, 2:
-            call = call_of(recurrence, threads, directions, ("-fsanitize={sanitizer}", "-fno-sanitize-recover=all"))
+        for directions, as_on_xla in (1, False), (1, True), (2, False), (2, True):
+            options = "-fsanitize={sanitizer}", "-fno-sanitize-recover=all"
+            call = call_of(recurrence, threads, directions, options, as_on_xla)
             both_passes(call, inputs := drawn(recurrence, rows, steps, directions))
             both_passes(call, inputs._replace(mask=None))
 print("done")

@@ -15,8 +15,6 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from surefit.bridges.arguments import Kernel, KernelError, name_for
 from surefit.cache.entries import processor_kind
 
@@ -90,7 +88,6 @@ def _run(command: list[str], folder: str) -> None:
 
 def load(image: bytes, name: str) -> Kernel:
     """Loads a function that `image` exports, both plainly and with EXPORT_TO_XLA."""
-    _let_malloc_recycle_arrays()
     library = load_library(image)
     function = library[name]
     function.restype, function.argtypes = ctypes.c_bool, (ctypes.c_void_p, ctypes.c_void_p)
@@ -100,16 +97,6 @@ def load(image: bytes, name: str) -> Kernel:
             raise MemoryError("Surefit's kernel ran out of host memory")
 
     return Kernel(name_for(image, name), run, xla_handler=ctypes.cast(library[f"xla_{name}"], ctypes.c_void_p).value)
-
-
-@functools.cache
-def _let_malloc_recycle_arrays() -> None:
-    """Frees one large block, which it never touches.
-
-    glibc gives freed memory back to the system once there is twice as much as the largest block that it has seen freed,
-    up to 32 MiB. A step would then fault its arrays in anew. The user's own `MALLOC_` settings turn that rule off.
-    """
-    np.empty(31 << 20, np.uint8)
 
 
 @functools.cache

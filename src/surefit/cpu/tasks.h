@@ -130,7 +130,9 @@ class Queue {
 
   static void help(void* pointer) {
     Queue& queue = *(Queue*)pointer;
-    queue.cores.claim();
+    bool is_in_time = false;
+    for (const Counter& chain : queue.chains) is_in_time |= __atomic_load_n(&chain.drawn, __ATOMIC_RELAXED) < chain.total;
+    if (is_in_time) queue.cores.claim();
     join(pointer);
     queue.leave();
   }
