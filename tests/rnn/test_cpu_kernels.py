@@ -50,8 +50,7 @@ def call_of(recurrence, threads=1, directions=2, options=(), as_on_xla=False):
 
 
 def drawn(recurrence, rows, steps, directions=2):
-    inputs = self_test.draw(recurrence, rows, steps, np.random.default_rng(0))
-    inputs = inputs._replace(directions=inputs.directions[:directions])
+    inputs = self_test.draw(recurrence, rows, steps, np.random.default_rng(0), directions)
     return inputs.map(lambda array: array if array.dtype == bool else np.float32(array), np.float32)
 
 
@@ -151,9 +150,11 @@ def test_an_activation_has_float32s_precision_over_the_whole_range(name):
     np.testing.assert_allclose(results.final[0][:, 0], expected, rtol=5e-7, atol=absolute)
 
 
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
 @pytest.mark.parametrize("lanes", [4, 16])
-def test_the_source_is_right_for_neons_and_avx_512s_widths(lanes):
-    plan = CpuPlan(Recurrence("lstm", 5), 1)
+def test_the_source_is_right_for_neons_and_avx_512s_widths(cell, lanes):
+    plan = CpuPlan(Recurrence(cell, 5), 1)
+    assert "VECTOR_REGISTERS / 8" in plan.source()
     source = plan.source().replace("VECTOR_REGISTERS / 8", "32 / 8")  # both have 32
     image = image_of(source, f"-DLANES={lanes}", "-O1")
     assert self_test.largest_error("", Place("cpu"), plan, image) < supply.TOLERANCES["float32"]

@@ -4,12 +4,11 @@ As a program it is a child that may crash or hang. Stdin is the pickled backend,
 the last line of stdout is the largest relative error. For the CPU it imports no framework, and so takes a moment.
 """
 
-import dataclasses
 import functools
 import math
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -60,27 +59,30 @@ def largest_error(backend: str, place: Place, plan: Plan, image: bytes) -> float
     register = framework.register if framework else functools.partial(numpy_launch.register, threads=rows)
     device = None if place.platform == "cpu" else place.open()
     kernels = Kernels(plan, *(register(plan.load(device, image, name)) for name in KERNEL_NAMES))
+    random, errors = np.random.default_rng(0), list[float]()
+    for directions in (2,) if framework else (2, 1):  # a CPU's kernel shares out a lone direction's rows in another way
+        call = KernelCall(kernels, go_backwards=(False, True)[:directions], return_sequences=True)
+        passes = _through(framework, place, call) if framework else functools.partial(_directly, call)
+        for _ in range(_REPEATS if framework else 1):
+            inputs = draw(plan.recurrence, rows, steps, random, directions)
+            errors += _errors(call, inputs, passes(inputs), random)
+    return float(np.max(errors))  # unlike the built-in, this keeps a NaN
+
+
+def _errors(call: KernelCall, inputs: Inputs, found: list[Any], random: np.random.Generator) -> Iterator[float]:
+    """The relative error of each result and gradient that was `found`."""
 
     def expected(inputs: Inputs) -> list[Any]:
         return flatten(reference.recur(np, ACTIVATIONS.__getitem__, call, inputs))
 
-    random, errors = np.random.default_rng(0), list[float]()
-    call = KernelCall(kernels, go_backwards=(False, True), return_sequences=True)
-    passes = _through(framework, place, call) if framework else None
-    # A CPU's kernel shares out the rows of a single direction in another way.
-    for directions in (2,) * _REPEATS if passes else (2, 1):
-        call = dataclasses.replace(call, go_backwards=call.go_backwards[:directions])
-        inputs = draw(plan.recurrence, rows, steps, random)
-        inputs = inputs._replace(directions=inputs.directions[:directions])
-        found, results = passes(inputs) if passes else _directly(call, inputs), expected(inputs)
-        for got, want in zip(found, results * 2, strict=False):
-            errors.append(float(np.linalg.norm(got - want) / np.linalg.norm(want)))
-        for gradient, array in zip(found[2 * len(results) :], present(inputs.differentiable()), strict=True):
-            direction = random.choice([-1.0, 1.0], array.shape)
-            moved = rebuild(inputs, (one + _EPSILON * direction if one is array else one for one in flatten(inputs)))
-            change = sum(np.sum((new - old) * (old + 1)) for new, old in zip(expected(moved), results, strict=True))
-            errors.append(float(abs(np.sum(gradient * direction) - change / _EPSILON) / np.linalg.norm(gradient)))
-    return float(np.max(errors))  # unlike the built-in, this keeps a NaN
+    results = expected(inputs)
+    for got, want in zip(found, results * 2, strict=False):
+        yield float(np.linalg.norm(got - want) / np.linalg.norm(want))
+    for gradient, array in zip(found[2 * len(results) :], present(inputs.differentiable()), strict=True):
+        direction = random.choice([-1.0, 1.0], array.shape)
+        moved = rebuild(inputs, (one + _EPSILON * direction if one is array else one for one in flatten(inputs)))
+        change = sum(np.sum((new - old) * (old + 1)) for new, old in zip(expected(moved), results, strict=True))
+        yield float(abs(np.sum(gradient * direction) - change / _EPSILON) / np.linalg.norm(gradient))
 
 
 def _directly(call: KernelCall, inputs: Inputs) -> list[Any]:
@@ -116,7 +118,7 @@ def _through(framework: Framework, place: Place, call: KernelCall) -> Passes:
     return passes
 
 
-def draw(recurrence: Recurrence, rows: int, steps: int, random: np.random.Generator) -> Inputs:
+def draw(recurrence: Recurrence, rows: int, steps: int, random: np.random.Generator, directions: int = 2) -> Inputs:
     """Draws inputs whose projections are exact in every dtype, and that keep each unit to one side of zero.
 
     Rounding that carries a value across a kink changes its gradient, and a sound kernel would fail.
@@ -145,7 +147,7 @@ def draw(recurrence: Recurrence, rows: int, steps: int, random: np.random.Genera
         )
 
     sequences, mask = eighths(rows, steps, _FEATURES, most=4), random.random((rows, steps)) < 0.8
-    return Inputs(sequences, mask, (direction(input_masks=0), direction(cell.gates)))
+    return Inputs(sequences, mask, (direction(input_masks=0), direction(cell.gates))[:directions])
 
 
 def main() -> None:
